@@ -1,0 +1,67 @@
+"""Use arrays and models from several frameworks in one program.
+
+Importing this package loads no framework and changes no global setting.
+"""
+
+from typing import Any
+
+from bridges.arrays.convert import convert, to_cupy, to_jax, to_numpy, to_paddle, to_tensorflow, to_torch
+from bridges.arrays.framework import Arrays
+from bridges.arrays.gpu import gpu_available, share_gpu_memory
+from bridges.arrays.memory import empty
+from bridges.arrays.registry import Framework, register_framework
+from bridges.arrays.registry import framework_named as _framework_named
+from bridges.arrays.transfers import Transfer, TransferLog, record_transfers
+from bridges.errors import (
+    ArgumentError,
+    BackwardError,
+    BridgesError,
+    CheckpointError,
+    CopyRequiredError,
+    DeviceError,
+    MissingFrameworkError,
+    NestingError,
+    NotAModelError,
+    OutOfRangeError,
+    UnsupportedArrayError,
+    UnsupportedOperationError,
+)
+from bridges.models.branches import add, concatenate, fork, parallel, residual
+from bridges.models.checkpoints import load, save
+from bridges.models.combinators import chain, frozen, select, unpack, with_cpu, with_device
+from bridges.models.custom import custom
+from bridges.models.derivatives import ArgsKwargs
+from bridges.models.model import Model
+from bridges.models.optimizers import SGD, Adam, AdamW
+from bridges.models.padding import with_padded
+from bridges.models.profile import profile
+from bridges.models.seeds import seed
+from bridges.models.sequences import Padded, Ragged
+from bridges.models.shim import Shim
+from bridges.models.wrap import wrap
+
+__all__ = [
+    "SGD", "Adam", "AdamW", "ArgsKwargs", "ArgumentError", "Arrays", "BackwardError", "BridgesError",
+    "CheckpointError", "CopyRequiredError", "DeviceError", "Framework", "MissingFrameworkError", "Model",
+    "NestingError", "NotAModelError", "OutOfRangeError", "Padded", "Ragged", "Shim", "Transfer", "TransferLog",
+    "UnsupportedArrayError", "UnsupportedOperationError", "add", "chain", "concatenate", "convert", "custom",
+    "empty", "fork", "frozen", "gpu_available", "load", "parallel", "profile", "record_transfers",
+    "register_framework", "residual", "save", "seed", "select", "share_gpu_memory", "to_cupy", "to_jax",
+    "to_numpy", "to_paddle", "to_tensorflow", "to_torch", "unpack", "with_cpu", "with_device", "with_padded",
+    "wrap",
+]  # fmt: skip
+
+# Each of these loads its framework, so it is looked up on first use.
+_SHIMS = {
+    "PyTorchShim": "torch",
+    "TensorFlowShim": "tensorflow",
+    "JaxShim": "jax",
+    "PaddleShim": "paddle",
+    "ThincShim": "thinc",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SHIMS:
+        raise AttributeError(f"module 'bridges' has no attribute {name!r}")
+    return getattr(_framework_named(_SHIMS[name]).load("shim"), name)

@@ -1,0 +1,1 @@
+"""Arrays: conversion, nesting, dtypes, devices and the framework registry."""

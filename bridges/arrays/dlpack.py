@@ -1,0 +1,119 @@
+"""Reads and writes unversioned DLPack capsules where NumPy's own support ends.
+
+NumPy refuses bfloat16, float8 and GPU memory. So it exports a stand-in, whose description is then
+rewritten here. Its deleter stays in place, so no Python callback runs on a framework's threads.
+"""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from bridges.arrays.dtypes import FLOAT8, STANDARD, DType
+from bridges.arrays.layouts import Layout
+from bridges.arrays.memory import HostArray, allocate, array_at
+from bridges.errors import UnsupportedArrayError
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+
+_KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_CODES = {dtype: _KIND_CODES[dtype.kind] for dtype in STANDARD} | {np.dtype("bfloat16"): 4}
+# DLPack numbers the float8 types from 7, in alphabetical order.
+_CODES |= {dtype: code for code, dtype in enumerate(sorted(FLOAT8, key=str), 7)}
+_DTYPES = {(code, dtype.itemsize * 8): dtype for dtype, code in _CODES.items()}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_Bytes = ctypes.c_char * ctypes.sizeof(_Tensor)
+
+# A prototype of our own leaves the shared `ctypes.pythonapi` function as others set it up.
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _tensor(capsule: Any) -> _Tensor:
+    return _Tensor.from_address(_pointer(capsule, b"dltensor"))
+
+
+def _dtype_of(capsule: Any) -> DType:
+    tensor = _tensor(capsule)
+    if (tensor.code, tensor.bits) not in _DTYPES or tensor.lanes != 1:
+        raise UnsupportedArrayError(
+            f"DLPack type {tensor.code} of {tensor.bits} bits has no NumPy dtype. Cast it in its framework"
+        )
+    return _DTYPES[tensor.code, tensor.bits]
+
+
+def start_of(capsule: Any) -> int:
+    tensor = _tensor(capsule)
+    return int(tensor.data + tensor.byte_offset)
+
+
+def layout_of(capsule: Any) -> Layout:
+    tensor = _tensor(capsule)
+    itemsize, ndim = tensor.bits // 8, tensor.ndim
+    strides = tuple(step * itemsize for step in tensor.strides[:ndim]) if tensor.strides else None
+    return Layout(tensor.data + tensor.byte_offset, tuple(tensor.shape[:ndim]), strides, itemsize)
+
+
+def host_view(capsule: Any, writable: bool) -> HostArray:
+    """A view of a capsule's host memory. The capsule stays unconsumed and frees it in the end."""
+    start, shape, strides, _ = layout_of(capsule)
+    dtype = _dtype_of(capsule)
+    if 0 in shape:
+        return allocate(shape, dtype)
+    return array_at(start, shape, strides, dtype, capsule, writable)
+
+
+def host_capsule(view: HostArray) -> Any:
+    if view.dtype in STANDARD:
+        return view.__dlpack__()
+    capsule = view.view(f"u{view.itemsize}").__dlpack__()
+    _tensor(capsule).code = _CODES[view.dtype]
+    return capsule
+
+
+def reissue(capsule: Any, owner: HostArray) -> Any:
+    """A capsule for the same memory, whose consumer keeps `owner` alive. `owner` must hold `capsule`."""
+    issued = owner.__dlpack__()
+    _Bytes.from_address(_pointer(issued, b"dltensor")).raw = _Bytes.from_address(
+        _pointer(capsule, b"dltensor")
+    ).raw
+    return issued
+
+
+def as_device_memory(capsule: Any) -> Any:
+    """Relabel managed memory, which kernels read like any other but most consumers refuse."""
+    _tensor(capsule).device_type = CUDA
+    return capsule
+
+
+class Offer:
+    """A capsule in the form that `from_dlpack` functions ask for. It orders nothing."""
+
+    __slots__ = ("capsule",)
+
+    def __init__(self, capsule: Any) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        tensor = _tensor(self.capsule)
+        return tensor.device_type, tensor.device_id

@@ -1,0 +1,75 @@
+"""Host memory: aligned allocation, addresses, and arrays over foreign memory."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from bridges.arrays.dtypes import DType, is_numeric, parse_dtype
+from bridges.errors import ArgumentError
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+# TensorFlow aborts, and JAX silently copies, below this.
+ALIGNMENT = 64
+
+_addressof, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+
+
+def empty(shape: int | Sequence[int], dtype: Any = "float32") -> HostArray:
+    """An uninitialised NumPy array, aligned so that every framework can share it."""
+    dims = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
+    if not all(isinstance(dim, int | np.integer) and dim >= 0 for dim in dims):
+        raise ArgumentError(f"a shape is made of whole numbers from 0 up, not {shape!r}")
+    parsed = parse_dtype(dtype)
+    if not is_numeric(parsed):
+        raise ArgumentError(f"frameworks cannot share dtype {parsed}. Use a numeric one")
+    return allocate(tuple(map(int, dims)), parsed)
+
+
+def allocate(shape: Sequence[int], dtype: DType) -> HostArray:
+    block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, block, -_addressof(_first_byte(block)) % ALIGNMENT)
+
+
+def address(x: HostArray) -> int:
+    return x.ctypes.data
+
+
+def is_shareable(x: HostArray) -> bool:
+    """Whether `x` is writable, row-major, aligned and not empty. Quicker than `address`."""
+    return bool(x.flags.carray and x.size and not _addressof(_first_byte(x)) % ALIGNMENT)
+
+
+class _Memory:
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def array_at(
+    start: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    dtype: DType,
+    owner: object,
+    writable: bool,
+) -> HostArray:
+    """An array over the memory at `start`, which keeps `owner` alive."""
+    interface = {
+        "version": 3,
+        "data": (start, not writable),
+        "shape": shape,
+        "strides": strides,
+        "typestr": f"|V{dtype.itemsize}",
+    }
+    return np.asarray(_Memory(interface, owner)).view(dtype)
+
+
+def alias(x: HostArray, writable: bool) -> HostArray:
+    """The same memory with the flag set as asked. Nobody can turn a read-only alias writable."""
+    return array_at(address(x), x.shape, x.strides, x.dtype, x, writable)

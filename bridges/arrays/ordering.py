@@ -1,0 +1,109 @@
+"""The whole policy for sharing GPU memory without a race.
+
+Reading: the consumer must not start before the producer's queued work is done. On one stream that
+holds by itself. Otherwise the consumer hands its stream to the producer, which makes it wait. Only
+if the consumer hands over none (TensorFlow) does the host wait.
+
+Freeing: the producer's pool must not reuse the memory while the consumer's queued kernels read it.
+On one stream that too holds by itself. Otherwise the memory is lent: when the consumer lets go, a
+background thread waits for the consumer's stream, and only then gives it back.
+"""
+
+import atexit
+import collections
+import functools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridges.arrays import dlpack
+from bridges.arrays.devices import gpu_index
+from bridges.arrays.framework import Array, Arrays
+
+# A host that runs far ahead of the GPU would otherwise pile up loans until memory runs out.
+MAX_PENDING_BYTES = 2**31
+# Loans that end within this many seconds share one wait.
+GATHERING = 0.005
+
+_Waiter = Callable[[], object]
+_ended: collections.deque[tuple[_Waiter, Any]] = collections.deque()
+_wake: queue.SimpleQueue[bool] = queue.SimpleQueue()  # it may be filled from `__del__`; False ends the thread
+_settling = threading.Lock()
+_pending_bytes = 0  # only a guide, so updates may race
+
+
+def share_on_gpu(x: Array, source: Arrays, target: Arrays, device: str) -> Array:
+    stream = source.stream(device)
+    if stream is not None and stream == target.stream(device):
+        return target.from_capsule(source.capsule(x))
+    if not target.takes_stream:
+        source.waiter(device)()
+    _start_collector()
+    if _pending_bytes > MAX_PENDING_BYTES:
+        settle()
+    return target.from_dlpack(_Lender(x, source, device, target.waiter(device)))
+
+
+def settle() -> None:
+    """Wait until all memory that consumers have let go of is back with its producer."""
+    global _pending_bytes
+    with _settling:
+        loans = [_ended.popleft() for _ in range(len(_ended))]
+        for wait in {wait for wait, _ in loans}:
+            wait()
+        _pending_bytes = 0
+        loans.clear()
+
+
+class _Lender(NamedTuple):
+    x: Array
+    source: Arrays
+    device: str
+    wait_for_consumer: _Waiter
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, gpu_index(self.device)
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        # To DLPack, no stream means the default stream, which is number 1.
+        capsule = self.source.capsule(self.x, stream or 1)
+        loan = _Loan(1, "uint8")
+        loan.terms = capsule, self.source.nbytes(self.x), self.wait_for_consumer
+        return dlpack.reissue(capsule, loan)
+
+
+class _Loan(np.ndarray[Any, Any]):
+    """An array only so that NumPy can export it: the consumer's deleter then drops it."""
+
+    terms: tuple[Any, int, _Waiter]
+
+    def __del__(self) -> None:
+        global _pending_bytes
+        capsule, nbytes, wait_for_consumer = self.terms
+        _pending_bytes += nbytes
+        _ended.append((wait_for_consumer, capsule))
+        if _wake.empty():
+            _wake.put(True)
+
+
+@functools.cache
+def _start_collector() -> None:
+    collector = threading.Thread(target=_collect, name="bridges-gpu-loans", daemon=True)
+    collector.start()
+    # A thread that is inside a framework when the interpreter ends aborts the process.
+    atexit.register(collector.join)
+    atexit.register(_wake.put, False)
+
+
+def _collect() -> None:
+    while _wake.get():
+        time.sleep(GATHERING)
+        try:
+            settle()
+        except RuntimeError:  # a failed kernel; the program's own next call meets the same error
+            logging.getLogger("bridges").exception("could not wait for a GPU stream")

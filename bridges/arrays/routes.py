@@ -1,0 +1,63 @@
+"""Faster routes for ordinary arrays, chosen once for each array type and target.
+
+A route shares the array or returns None, and `crossing` then decides. Routes never copy, cast or move.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.ordering import share_on_gpu
+
+Route = Callable[[Any], Array | None]
+
+# Where a capsule beats going through a NumPy view.
+_BY_CAPSULE = {
+    ("tensorflow", "torch"),
+    ("tensorflow", "jax"),
+    ("jax", "torch"),
+    ("jax", "tensorflow"),
+}
+
+
+def find_route(cls: type, source: Arrays, target: Arrays) -> Route:
+    if source is target or not source.has_shortcuts(cls):
+        return no_route
+    on_host = _host_route(cls, source, target)
+    if "numpy" in (source.name, target.name) or not (source.reaches("cuda:0") and target.reaches("cuda:0")):
+        return on_host
+
+    def anywhere(x: Any) -> Array | None:
+        device = source.quick_gpu(x, target)
+        if device is None:
+            return on_host(x)
+        return share_on_gpu(x, source, target, device) if target.reaches(device) else None
+
+    return anywhere
+
+
+def _host_route(cls: type, source: Arrays, target: Arrays) -> Route:
+    if (source.name, target.name) in _BY_CAPSULE:
+        export, accept = source.quick_capsule, target.from_capsule
+
+        def by_capsule(x: Any) -> Array | None:
+            capsule = export(x, target)
+            return None if capsule is None else accept(capsule)
+
+        return by_capsule
+
+    view_of, share = source.quick_view, target.quick_share
+    if target.name == "numpy":
+        return view_of
+    if source.name == "numpy":
+        return share if cls in source.quick_types else no_route  # a subclass may have a mask
+
+    def by_view(x: Any) -> Array | None:
+        view = view_of(x)
+        return None if view is None else share(view)
+
+    return by_view
+
+
+def no_route(x: Any) -> None:
+    return None

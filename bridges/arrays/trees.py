@@ -1,0 +1,96 @@
+"""Nestings of arrays. optree does the walking, and learns each new container class on first sight."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import optree
+
+from bridges.arrays import containers
+from bridges.arrays.registry import arrays_of
+from bridges.errors import NestingError
+
+Structure: TypeAlias = optree.PyTreeSpec
+
+MAX_DEPTH = optree.MAX_RECURSION_DEPTH
+NAMESPACE = "bridges"
+
+# optree sorts a dict's keys unless told otherwise. This holds for our namespace alone, and for good.
+_insertion_order = optree.dict_insertion_ordered(True, namespace=NAMESPACE)
+_insertion_order.__enter__()
+
+_leaf_types: set[type] = set()
+_container_types: set[type] = set()
+_lock = threading.Lock()
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The leaves in order, None among them, and what rebuilds the tree."""
+    while True:
+        try:
+            leaves, structure = optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)
+        except RecursionError:
+            raise _too_deep(tree) from None
+        if _leaf_types.issuperset(map(type, leaves)):
+            return leaves, structure
+        for leaf in {type(leaf): leaf for leaf in leaves}.values():
+            _learn(leaf)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return structure.unflatten([function(leaf) for leaf in leaves])
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """The keys and values one level down, or None for a leaf."""
+    _learn(node)
+    if optree.tree_is_leaf(node, none_is_leaf=True, namespace=NAMESPACE):
+        return None
+    level = optree.tree_flatten_one_level(node, none_is_leaf=True, namespace=NAMESPACE)
+    return dict(zip(getattr(node, "_fields", level.entries), level.children))
+
+
+def rebuild(node: Any, items: list[Any]) -> Any:
+    """A container like `node`, with other items."""
+    level = optree.tree_flatten_one_level(node, none_is_leaf=True, namespace=NAMESPACE)
+    return level.unflatten_func(level.metadata, items)
+
+
+def path(structure: Structure, index: int, root: str) -> str:
+    """A leaf's path as Python code, such as `x['ids'][0]`."""
+    return structure.accessors()[index].codify(root)
+
+
+def _learn(leaf: Any) -> None:
+    cls = type(leaf)
+    if cls in _leaf_types or cls in _container_types:
+        return
+    is_container = isinstance(leaf, Mapping | list | tuple) or dataclasses.is_dataclass(cls)
+    with _lock:
+        if not optree.tree_is_leaf(leaf, none_is_leaf=True, namespace=NAMESPACE):
+            _container_types.add(cls)
+        elif is_container and arrays_of(leaf) is None:
+            containers.register(cls, NAMESPACE)
+            _container_types.add(cls)
+        else:
+            _leaf_types.add(cls)
+
+
+def _too_deep(tree: Any) -> NestingError:
+    ancestors: set[int] = set()
+    stack: list[tuple[Any, str | None]] = [(tree, "x")]
+    while stack and len(ancestors) <= MAX_DEPTH:
+        node, place = stack.pop()
+        if place is None:
+            ancestors.remove(id(node))
+        elif id(node) in ancestors:
+            return NestingError(f"{place} refers back to a container that holds it. Remove the cycle")
+        elif below := children(node):
+            ancestors.add(id(node))
+            stack.append((node, None))
+            stack.extend((child, f"{place}[{key!r}]") for key, child in reversed(below.items()))
+    return NestingError(
+        f"{str(place)[:40]}... is nested more than {MAX_DEPTH} levels deep. Use a flatter container"
+    )

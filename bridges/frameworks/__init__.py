@@ -1,0 +1,1 @@
+"""One folder for each framework. Only its own folder imports a framework."""

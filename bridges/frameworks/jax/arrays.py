@@ -1,0 +1,193 @@
+"""JAX's arrays."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.backend
+import jax.numpy as jnp
+import numpy as np
+
+from bridges.arrays import dlpack, dtypes, readonly
+from bridges.arrays.devices import gpu_index, is_gpu
+from bridges.arrays.dtypes import DType
+from bridges.arrays.framework import Array, Arrays, Pool
+from bridges.arrays.memory import ALIGNMENT, HostArray, is_shareable
+from bridges.frameworks.jax.internals import has_started, host_capsule_functions, import_on_gpu
+
+_ORDINARY, _STANDARD = dtypes.ORDINARY, dtypes.STANDARD
+_OneDevice = jax.sharding.SingleDeviceSharding
+
+
+@functools.cache
+def jax_device(device: str) -> Any:
+    """JAX's object for a device, or None if JAX cannot use it."""
+    if device == "cpu":
+        return jax.local_devices(backend="cpu")[0]
+    if not is_gpu(device) or "cuda" not in jax.extend.backend.backends():
+        return None
+    gpus = jax.local_devices(backend="cuda")
+    return next((gpu for gpu in gpus if gpu.local_hardware_id == gpu_index(device)), None)
+
+
+@functools.cache
+def _name_of(sharding: Any) -> str:
+    [gpu] = sharding.device_set
+    return f"cuda:{gpu.local_hardware_id}"
+
+
+def _is_on_host(x: Array) -> bool:
+    return type(x.sharding) is _OneDevice and not x.is_deleted() and x.platform() == "cpu"
+
+
+@functools.cache
+def _is_nnx_variable(cls: type) -> bool:
+    return any(base.__module__.startswith("flax.nnx") and base.__name__ == "Variable" for base in cls.__mro__)
+
+
+class JaxArrays(Arrays):
+    name = "jax"
+    types = (jax.Array, jax.core.Tracer)
+    dtypes = dtypes.STANDARD | dtypes.FLOAT8 | {dtypes.BFLOAT16}
+    xp = jnp
+    mutable = False
+    alignment = ALIGNMENT
+    device_alignment = 16
+    strides = "permuted"
+
+    def owns(self, cls: type) -> bool:
+        is_sparse = cls.__module__.startswith("jax.experimental.sparse") and hasattr(cls, "todense")
+        return super().owns(cls) or is_sparse or _is_nnx_variable(cls)
+
+    def has_shortcuts(self, cls: type) -> bool:
+        return cls.__module__.startswith("jaxlib")
+
+    def plain(self, x: Any) -> Array:
+        if _is_nnx_variable(type(x)):
+            x = jnp.asarray(x.get_value())
+        if isinstance(x, jax.core.Tracer):
+            raise self.refuse(
+                "a tracer", "To use another framework under jit, grad or vmap, see bridges.as_jax"
+            )
+        if not isinstance(x, jax.Array):
+            raise self.refuse("a sparse array", "Pass x.todense(), or its parts")
+        if not isinstance(x.dtype, np.dtype):
+            raise self.refuse("a random key", "Pass jax.random.key_data(x)")
+        if x.dtype not in self.dtypes:
+            raise self.refuse(f"dtype {x.dtype}", "Cast it with x.astype(dtype) first")
+        if x.is_deleted():
+            raise self.refuse("a deleted array", "It was donated or deleted: use the result of that call")
+        if type(x.sharding) is _OneDevice:
+            return x
+        if not x.is_fully_replicated:
+            raise self.refuse(
+                "an array that is sharded over devices", "Gather it with jax.device_put(x, jax.devices()[0])"
+            )
+        return x.addressable_data(0)
+
+    def is_special(self, x: Any) -> bool:
+        return not isinstance(x, jax.core.Tracer)
+
+    def dtype(self, x: Array) -> DType:
+        return x.dtype  # type: ignore[no-any-return]
+
+    def device(self, x: Array) -> str:
+        platform: str = x.platform()
+        if platform == "cpu" or x.sharding.memory_kind != "device":
+            return "cpu"
+        return _name_of(x.sharding) if platform in ("cuda", "gpu") else platform
+
+    def narrowed(self, dtype: DType) -> DType:
+        return jax.dtypes.canonicalize_dtype(dtype) if dtype in _STANDARD else dtype  # type: ignore[no-any-return]
+
+    def export_obstacle(self, x: Array) -> str | None:
+        return "offloaded from a GPU" if x.platform() != "cpu" and self.device(x) == "cpu" else None
+
+    def from_dlpack(self, producer: Any) -> Array:
+        kind, index = producer.__dlpack_device__()
+        if kind != dlpack.CUDA:
+            return jax.dlpack.from_dlpack(producer)
+        return import_on_gpu(producer, jax_device(f"cuda:{index}"))
+
+    def from_capsule(self, capsule: Any) -> Array:
+        return host_capsule_functions()[0](capsule)
+
+    def view(self, x: Array) -> HostArray:
+        return dlpack.host_view(host_capsule_functions()[1](x), writable=False)
+
+    def fill(self, out: HostArray, x: Array) -> None:
+        # `np.asarray(x)` of a GPU array would leave a second copy cached on `x`.
+        on_host = x if x.platform() == "cpu" else jax.device_put(x, jax_device("cpu"))
+        np.copyto(out, self.view(on_host), casting="unsafe")
+
+    def quick_view(self, x: Any) -> HostArray | None:
+        if x.dtype in _STANDARD and _is_on_host(x):
+            try:
+                return np.asarray(memoryview(x))
+            except BufferError:  # not row-major
+                pass
+        return None
+
+    def quick_share(self, view: HostArray) -> Array | None:
+        if view.dtype in _ORDINARY and is_shareable(view):
+            return host_capsule_functions()[0](view.__dlpack__())
+        return None
+
+    def quick_capsule(self, x: Any, target: Arrays) -> Any | None:
+        if x.dtype not in _ORDINARY or not _is_on_host(x) or readonly.cells or not x.size:
+            return None
+        if target.strides == "compact" and x.ndim > 1:
+            try:
+                memoryview(x)
+            except BufferError:
+                return None
+        return host_capsule_functions()[1](x)
+
+    def quick_gpu(self, x: Any, target: Arrays) -> str | None:
+        if x.dtype not in _ORDINARY or type(x.sharding) is not _OneDevice or x.is_deleted() or not x.size:
+            return None
+        device = self.device(x)
+        is_ordinary = is_gpu(device) and not x.unsafe_buffer_pointer() % ALIGNMENT
+        # An imported array may be transposed.
+        return device if is_ordinary and target.strides != "compact" else None
+
+    def reaches(self, device: str) -> bool:
+        return device == "cpu" or jax_device(device) is not None
+
+    def upload(self, view: HostArray, device: str) -> Array:
+        return jax.device_put(view, jax_device(device)).block_until_ready()
+
+    def duplicate(self, x: Array, dtype: DType, device: str) -> Array:
+        return _row_major_copy(jax.device_put(x, jax_device(device)), dtype)
+
+    def waiter(self, device: str) -> Callable[[], object]:
+        return _waiter(device)
+
+    def share_gpu(self, pool: Pool | None) -> None:
+        variable = "XLA_PYTHON_CLIENT_PREALLOCATE"
+        if (
+            os.environ.get(variable, "").lower() not in ("false", "0")
+            and has_started()
+            and self.reaches("cuda:0")
+        ):
+            raise self.too_late(f"{variable}=false")
+
+    def zeros(self, shape: Sequence[int], dtype: DType, device: str) -> Array:
+        return jnp.zeros(shape, dtype, device=jax_device(device))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _row_major_copy(x: Array, dtype: DType) -> Array:
+    return jnp.array(x, dtype, copy=True)
+
+
+@functools.cache
+def _waiter(device: str) -> Callable[[], object]:
+    """JAX hides its stream, but runs one GPU's programs in order."""
+    marker = functools.cache(lambda: jax.device_put(np.zeros(1, "float32"), jax_device(device)))
+    return lambda: _row_major_copy(marker(), np.dtype("int8")).block_until_ready()
+
+
+ARRAYS = JaxArrays()

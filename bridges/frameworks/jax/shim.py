@@ -1,0 +1,99 @@
+"""JAX behind the contract."""
+
+import sys
+from typing import Any
+
+import jax
+
+from bridges.arrays.dtypes import DIFFERENTIABLE
+from bridges.errors import ArgumentError
+from bridges.frameworks.jax.arrays import ARRAYS
+from bridges.frameworks.jax.guests import EquinoxGuest, FunctionGuest, LinenGuest
+from bridges.frameworks.jax.programs import Program, ResidualPullback
+from bridges.models.guest import Guest
+from bridges.models.shim import Call, Result, Shim
+from bridges.models.traces import TraceCache, call_key
+from bridges.models.watched import WatchedGuest
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+def _is_instance(candidate: Any, module: str) -> bool:
+    return module in sys.modules and isinstance(candidate, sys.modules[module].Module)
+
+
+class JaxShim(Shim):
+    """A function of JAX arrays, or a Flax NNX, Flax Linen, Equinox or Keras model."""
+
+    arrays = ARRAYS
+    guest: WatchedGuest
+    guest_options = ("params", "state")
+
+    def guest_for(self, model: Any, params: Any = None, state: Any = None) -> Guest:
+        owner = getattr(model, "__self__", model)
+        if not is_model(owner):
+            return FunctionGuest(model, params, state)
+        if _is_instance(owner, "flax.linen") and state is None:
+            return LinenGuest(model, params)
+        if _is_instance(owner, "equinox") and params is None:
+            return EquinoxGuest(model, state)
+        if params is not None or state is not None:
+            raise ArgumentError(
+                "Linen takes params=, Equinox takes state=, and an NNX module holds both itself"
+            )
+        from bridges.frameworks.jax.nnx import NnxGuest
+
+        return NnxGuest(model)
+
+    @property
+    def params(self) -> Any:
+        """The current parameters, in the structure in which they were given."""
+        return self.guest.current_params() if isinstance(self.guest, FunctionGuest) else self.parameters()
+
+    def forget_traces(self) -> None:
+        self.traces: TraceCache[Program] = TraceCache()
+
+    def execute(self, call: Call) -> Result:
+        positions = [index for index, leaf in enumerate(call.leaves) if isinstance(leaf, jax.Array)]
+        weights = self.guest.known_weights.values()
+        primals = [call.leaves[position] for position in positions] + [weight.read() for weight in weights]
+        key = call_key(call, self.guest.settings.key, positions, tuple(weights))
+        program = self.traces.traces.get(key)
+        if program is None:
+            compile = self.compile and not self.guest.runs_eagerly and key is not None
+            program = Program(self.guest, call, positions, compile and self.traces.is_worth_tracing(key))
+            if program.again.compile:
+                self.traces.add(key, program)
+        compilations = program.compilations
+        try:
+            arrays, state, layout, residuals = program.forward(primals)
+        except _NEEDS_VALUES:
+            if not program.again.compile:
+                raise
+            program = self.traces.traces[key] = Program(self.guest, call, positions, compile=False)
+            arrays, state, layout, residuals = program.forward(primals)
+        if program.compilations != compilations and program.again.compile:
+            self.guest.settings.absorb()
+        for index, value in zip(layout.updated, state):
+            program.weights[index].bind(value)
+        if (
+            call.device == "cpu"
+        ):  # dispatch is asynchronous, and the caller may refill an input that is shared
+            next((array.block_until_ready() for array in (*arrays, *state) if array is not None), None)
+        leaves = [constant if array is None else array for array, constant in zip(arrays, layout.constants)]
+        if not program.sources:
+            return Result(leaves, layout.structure)
+        floats = [array is not None and array.dtype in DIFFERENTIABLE for array in arrays]
+        return Result(leaves, layout.structure, ResidualPullback(program, primals, layout, residuals, floats))
+
+
+def is_model(candidate: Any) -> bool:
+    return any(_is_instance(candidate, module) for module in ("flax.nnx", "flax.linen", "equinox"))
+
+
+wrap = JaxShim

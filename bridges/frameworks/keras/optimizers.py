@@ -1,0 +1,57 @@
+"""A Keras optimizer as a stage's own."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+
+from bridges.arrays.framework import Array
+from bridges.arrays.memory import HostArray
+from bridges.models.updater import NativeOptimizer, updater_class
+from bridges.models.weights import Weight
+
+
+class KerasOptimizer(NativeOptimizer):
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._steps: dict[tuple[Weight, ...], Callable[..., Any]] = {}
+
+    def _build(self, weights: Mapping[str, Weight]) -> None:
+        if not self.optimizer.built:  # for frozen parameters too, which may thaw
+            self.optimizer.build([_variable(weight) for weight in weights.values()])
+
+    def step(self, weights: Mapping[str, Weight]) -> None:
+        ready = tuple(
+            weight for weight in weights.values() if weight.gradient is not None and weight.trainable
+        )
+        if not ready:
+            return
+        self._build(weights)
+        if ready not in self._steps:
+            arrays = ready[0].arrays
+            apply = functools.partial(_apply, self.optimizer, [_variable(weight) for weight in ready])
+            self._steps[ready] = updater_class(arrays)(arrays).compile_with_effects(apply)
+        self._steps[ready]([weight.dense_gradient() for weight in ready])
+
+    def state(self, weights: Mapping[str, Weight]) -> dict[str, Array]:
+        self._build(weights)
+        return {str(index): variable for index, variable in enumerate(self.optimizer.variables)}
+
+    def load(self, weights: Mapping[str, Weight], state: Mapping[str, HostArray]) -> None:
+        variables = self.state(weights)
+        self.check(state, variables)
+        for name, variable in variables.items():
+            variable.assign(state[name])
+
+
+def _variable(weight: Weight) -> Any:
+    return weight.holder if weight.switch is None else weight.switch
+
+
+def _apply(optimizer: Any, variables: list[Any], gradients: list[Array]) -> None:
+    optimizer.apply(gradients, variables)
+
+
+def adopt(optimizer: Any) -> NativeOptimizer | None:
+    return KerasOptimizer(optimizer) if isinstance(optimizer, keras.optimizers.Optimizer) else None

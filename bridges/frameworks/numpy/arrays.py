@@ -1,0 +1,45 @@
+"""NumPy's arrays, which are also the common view of host memory."""
+
+from typing import Any
+
+import numpy as np
+
+from bridges.arrays.dtypes import DType
+from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.memory import HostArray
+
+
+class NumpyArrays(Arrays):
+    name = "numpy"
+    types = (np.ndarray, np.generic)
+    quick_types = (np.ndarray,)
+    xp = np
+    has_read_only = True
+    strides = "any"
+
+    def plain(self, x: Any) -> Array:
+        if type(x) is np.ndarray:
+            return x
+        if isinstance(x, np.ma.MaskedArray):
+            raise self.refuse(
+                "a masked array", "The mask would be lost: pass x.filled(value), and x.mask too"
+            )
+        return np.asarray(x)
+
+    def dtype(self, x: HostArray) -> DType:
+        return x.dtype
+
+    def holds(self, dtype: DType) -> bool:
+        return True
+
+    def view(self, x: HostArray) -> HostArray:
+        return x
+
+    def share(self, view: HostArray) -> Array:
+        return view
+
+    def seed(self, seed: int) -> None:
+        np.random.seed(seed)
+
+
+ARRAYS = NumpyArrays()

@@ -1,0 +1,174 @@
+"""TensorFlow's tensors and variables."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bridges.arrays import dtypes, readonly
+from bridges.arrays.devices import gpu_index, is_gpu
+from bridges.arrays.dtypes import DType
+from bridges.arrays.framework import Array, Arrays, Pool
+from bridges.arrays.memory import ALIGNMENT, HostArray, alias, is_shareable
+from bridges.errors import DeviceError
+
+_FLOAT8 = dtypes.named("float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz")
+NUMPY_DTYPES = {tf.as_dtype(dtype): dtype for dtype in (*dtypes.STANDARD, dtypes.BFLOAT16, *_FLOAT8)}
+_STANDARD = frozenset(tf.as_dtype(dtype) for dtype in dtypes.STANDARD)
+_ORDINARY = frozenset(tf.as_dtype(dtype) for dtype in dtypes.ORDINARY)
+_to_dlpack, _from_dlpack = tf.experimental.dlpack.to_dlpack, tf.experimental.dlpack.from_dlpack
+
+
+def device_name(device: str) -> str:
+    return f"/GPU:{gpu_index(device)}" if is_gpu(device) else "/CPU:0"
+
+
+@functools.cache
+def device_of(name: str) -> str:
+    spec = tf.DeviceSpec.from_string(name)
+    if spec.device_type != "GPU":
+        return "cpu"
+    if spec.device_index >= _gpu_count():
+        raise DeviceError(
+            "TensorFlow numbers its GPUs differently from the other frameworks. Choose GPUs with "
+            "CUDA_VISIBLE_DEVICES, not with tf.config.set_visible_devices or logical devices"
+        )
+    return f"cuda:{spec.device_index}"
+
+
+@functools.cache
+def _gpu_count() -> int:
+    """How many of TensorFlow's GPUs have the number that CUDA gives them."""
+    visible, physical = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
+    if len(tf.config.list_logical_devices("GPU")) != len(visible):
+        return 0
+    return sum(ours == theirs for ours, theirs in zip(visible, physical))
+
+
+class TensorFlowArrays(Arrays):
+    name = "tensorflow"
+    types = (tf.Tensor, tf.Variable, tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
+    types += (tf.distribute.DistributedValues,)
+    quick_types = (tf.__internal__.EagerTensor,)
+    dtypes = frozenset(NUMPY_DTYPES.values())
+    dtypes_without_dlpack = _FLOAT8
+    xp = tf.experimental.numpy
+    mutable = False
+    alignment = device_alignment = ALIGNMENT
+    takes_stream = False
+
+    def plain(self, x: Any) -> Array:
+        if not isinstance(x, self.quick_types):
+            x = self._read(x)
+        if x.dtype not in NUMPY_DTYPES:
+            if x.dtype == tf.string:
+                raise self.refuse("a tensor of strings", "Turn text into numbers first, or use x.numpy()")
+            if x.dtype.is_quantized:
+                raise self.refuse("a quantized tensor", "Pass tf.quantization.dequantize(x, ...)")
+            raise self.refuse(f"dtype {x.dtype.name}", "Cast it with tf.cast first")
+        return x
+
+    def _read(self, x: Any) -> Array:
+        if isinstance(x, tf.SparseTensor):
+            raise self.refuse("a sparse tensor", "Pass tf.sparse.to_dense(x), or its parts")
+        if isinstance(x, tf.IndexedSlices):
+            raise self.refuse("sparse IndexedSlices", "Pass tf.convert_to_tensor(x)")
+        if isinstance(x, tf.RaggedTensor):
+            raise self.refuse("a ragged tensor", "Pass x.to_tensor(), or x.values and x.row_lengths()")
+        if not isinstance(x, tf.Tensor | tf.Variable):
+            raise self.refuse("a value that is sharded over devices", "Pass strategy.gather(x, axis=0)")
+        tensor = tf.convert_to_tensor(x)
+        if tf.is_symbolic_tensor(tensor):
+            raise self.refuse(
+                "a symbolic tensor", "To use another framework inside tf.function, see bridges.as_keras"
+            )
+        return tensor
+
+    def dtype(self, x: Array) -> DType:
+        return NUMPY_DTYPES[x.dtype]
+
+    def device(self, x: Array) -> str:
+        # `device` says GPU also for the int32 tensors that TensorFlow keeps in host memory.
+        return device_of(x.backing_device)
+
+    def is_cached(self, x: Array) -> bool:
+        # Scalars are cached, and a reshaped scalar shares their memory.
+        return bool(x.shape.num_elements() == 1)
+
+    def is_special(self, x: Any) -> bool:
+        return isinstance(x, (*self.quick_types, tf.SparseTensor, tf.RaggedTensor))
+
+    def without_history(self, x: Array) -> Array:
+        return tf.stop_gradient(x)
+
+    def capsule(self, x: Array, stream: int | None = None) -> Any:
+        # The export waits for TensorFlow's stream, so there is nothing left to order.
+        return _to_dlpack(x)
+
+    def from_dlpack(self, producer: Any) -> Array:
+        return _from_dlpack(producer.__dlpack__())
+
+    from_capsule = staticmethod(_from_dlpack)
+
+    def view(self, x: Array) -> HostArray:
+        if self.dtype(x) in _FLOAT8:  # `__array__` shares memory too, unless it returns a scalar
+            return alias(tf.reshape(x, [-1]).__array__().reshape(x.shape), writable=False)
+        view = self.quick_view(x)
+        return super().view(x) if view is None else view
+
+    def fill(self, out: HostArray, x: Array) -> None:
+        np.copyto(out, self.view(x) if self.device(x) == "cpu" else x.numpy(), casting="unsafe")
+
+    def quick_view(self, x: Any) -> HostArray | None:
+        if x.dtype in _STANDARD and x.backing_device.endswith("CPU:0"):
+            return np.from_dlpack(x)
+        return None
+
+    def quick_share(self, view: HostArray) -> Array | None:
+        if view.dtype in dtypes.STANDARD and is_shareable(view):
+            return _from_dlpack(view.__dlpack__())
+        return None
+
+    def quick_capsule(self, x: Any, target: Arrays) -> Any | None:
+        if x.dtype in _ORDINARY and x.backing_device.endswith("CPU:0") and not readonly.cells:
+            return _to_dlpack(x) if x.shape.num_elements() > 1 else None
+        return None
+
+    def reaches(self, device: str) -> bool:
+        return device == "cpu" or (is_gpu(device) and gpu_index(device) < _gpu_count())
+
+    def upload(self, view: HostArray, device: str) -> Array:
+        with tf.device(device_name(device)):
+            return tf.identity(tf.constant(view)) if is_gpu(device) else tf.constant(view)
+
+    def duplicate(self, x: Array, dtype: DType, device: str) -> Array:
+        with tf.device(device_name(device)):
+            return tf.raw_ops.DeepCopy(x=x) if dtype == self.dtype(x) else tf.cast(x, tf.as_dtype(dtype))
+
+    def waiter(self, device: str) -> Callable[[], object]:
+        return tf.test.experimental.sync_devices  # type: ignore[no-any-return]
+
+    def share_gpu(self, pool: Pool | None) -> None:
+        if os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true":
+            return
+        try:
+            for gpu in tf.config.list_physical_devices("GPU"):
+                tf.config.experimental.set_memory_growth(gpu, True)
+        except RuntimeError as error:
+            raise self.too_late("TF_FORCE_GPU_ALLOW_GROWTH=true") from error
+
+    def seed(self, seed: int) -> None:
+        tf.random.set_seed(seed)
+
+    def zeros(self, shape: Sequence[int], dtype: DType, device: str) -> Array:
+        with tf.device(device_name(device)):
+            return tf.zeros(shape, tf.as_dtype(dtype))
+
+    def take(self, x: Array, rows: Array) -> Array:
+        return tf.gather(x, rows)
+
+
+ARRAYS = TensorFlowArrays()

@@ -1,0 +1,101 @@
+"""TensorFlow's own kinds of model: functions, `tf.Module`s and SavedModels."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+import tensorflow as tf
+
+from bridges.arrays.registry import framework_named
+from bridges.errors import NotAModelError, UnsupportedOperationError
+from bridges.frameworks.keras.layers import BOOK_KEEPING
+from bridges.frameworks.tensorflow.arrays import NUMPY_DTYPES
+from bridges.frameworks.tensorflow.weights import TensorFlowWeight
+from bridges.models.guest import Inputs, Mode, Outputs
+from bridges.models.watched import WatchedGuest
+from bridges.models.weights import Weight
+
+Trackable = tf.__internal__.tracking.AutoTrackable
+
+
+def variable_weight(node: Any) -> Weight | None:
+    if isinstance(node, tf.Variable) and node.dtype in NUMPY_DTYPES:
+        return TensorFlowWeight.of(node)
+    return None
+
+
+def _keras() -> Any:
+    """Keras's weights piece, if the program uses Keras on TensorFlow: a module may hold Keras layers."""
+    keras = sys.modules.get("keras")
+    return (
+        framework_named("keras").load("weights")
+        if keras and keras.backend.backend() == "tensorflow"
+        else None
+    )
+
+
+class ModuleGuest(WatchedGuest):
+    ignored = BOOK_KEEPING
+    has_mixed_precision = False
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.function = _callable_of(model)
+        self._was_built = not isinstance(self.owner, tf.Module)
+
+    def is_part(self, node: Any) -> bool:
+        return isinstance(node, Trackable) or bool(_keras() and _keras().is_part(node))
+
+    def weight_for(self, node: Any) -> Weight | None:
+        return variable_weight(node)
+
+    def find_weights(self) -> dict[str, Weight]:
+        found = (_keras().find_weights(self.settings.found) if _keras() else {}) | super().find_weights()
+        if isinstance(self.model, tf.types.experimental.ConcreteFunction):  # a SavedModel's signature
+            found |= {
+                str(i): weight for i, v in enumerate(self.model.variables) if (weight := variable_weight(v))
+            }
+        return found
+
+    def is_built(self) -> bool:
+        return self._was_built or bool(self.weights())
+
+    def build(self, inputs: Inputs) -> None:
+        self(inputs, Mode(False))
+        self._was_built = True
+
+    def entry_point(self) -> Callable[..., Any]:
+        is_object = isinstance(self.function, Trackable)
+        return self.function.__call__ if is_object else self.function  # type: ignore[no-any-return]
+
+    def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
+        kwargs = self.with_defaults(inputs, training=mode.training) if self._has_mode(mode) else inputs.kwargs
+        return Outputs(self.function(*inputs.args, **kwargs))
+
+    def _has_mode(self, mode: Mode) -> bool:
+        """A saved function has only the modes that it was traced in."""
+        function = self.entry_point()
+        if traces := getattr(function, "concrete_functions", None):
+            return any(
+                leaf is mode.training
+                for t in traces
+                for leaf in tf.nest.flatten(t.structured_input_signature)
+            )
+        is_fixed = isinstance(function, tf.types.experimental.ConcreteFunction)
+        return not is_fixed and getattr(function, "input_signature", None) is None
+
+    def clone(self, memo: dict[int, Any]) -> Self:
+        if hasattr(self.owner, "graph_debug_info") or isinstance(
+            self.model, tf.types.experimental.ConcreteFunction
+        ):
+            raise UnsupportedOperationError("a SavedModel cannot be copied. Load it a second time")
+        return super().clone(memo)
+
+
+def _callable_of(model: Any) -> Any:
+    if callable(model):
+        return model
+    function = getattr(model, "serve", None) or getattr(model, "signatures", {}).get("serving_default")
+    if function is None:
+        raise NotAModelError(f"this {type(model).__name__} cannot be called. Wrap one of its methods")
+    return function

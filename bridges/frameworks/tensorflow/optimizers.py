@@ -1,0 +1,96 @@
+"""One traced update for all of a step's TensorFlow variables.
+
+Keras's optimizers differ from torch's in epsilon, momentum and decay, so Adam calls the fused kernel
+that lies under them, with the bias corrections worked out beforehand.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bridges.arrays.framework import Array, Arrays
+from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name
+from bridges.frameworks.tensorflow.tracing import call_concrete, concrete
+from bridges.frameworks.tensorflow.weights import TensorFlowWeight
+from bridges.models.rules import AdamRule, Rule, descent_gradient
+from bridges.models.traces import MAX_KEPT
+from bridges.models.updater import State, Updater
+from bridges.models.values import from_host
+from bridges.models.weights import Weight
+
+
+class TensorFlowUpdater(Updater):
+    def __init__(self, arrays: Arrays) -> None:
+        super().__init__(arrays)
+        self._traces: dict[Hashable, tuple[Any, list[Array], list[State]]] = {}
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return tf.function(function, autograph=False)  # type: ignore[no-any-return]
+
+    compile_with_effects = compile
+
+    def widened(self, x: Array) -> Array:
+        return tf.cast(x, "float32") if x.dtype.size < 4 else x
+
+    def new_slot(self, weight: Weight) -> Weight:
+        with tf.device(device_name(weight.device)):
+            return TensorFlowWeight(tf.Variable(tf.zeros(weight.shape, weight.holder.dtype), trainable=False))
+
+    def update(
+        self, rule: Rule, weights: list[Weight], gradients: list[Array], states: list[State], lr: float
+    ) -> None:
+        scalars = from_host(np.array(rule.scalars(lr, states[0].step)), ARRAYS, "cpu")
+        key = tuple(map(id, states))
+        if key not in self._traces:
+            if len(self._traces) >= MAX_KEPT:
+                self._traces.clear()
+
+            def step(scalars: Array, *gradients: Array) -> None:
+                numbers = tf.unstack(tf.cast(scalars, weights[0].holder.dtype))
+                for weight, gradient, state in zip(weights, gradients, states):
+                    _update(
+                        rule, weight.holder, gradient, {n: s.holder for n, s in state.slots.items()}, numbers
+                    )
+
+            specs = [tf.TensorSpec.from_tensor(tensor) for tensor in (scalars, *gradients)]
+            function = concrete(step, specs)
+            self._traces[key] = function, list(function.captured_inputs), states
+        function, captures, _ = self._traces[key]
+        call_concrete(function, [scalars, *gradients], captures)
+
+
+def _update(rule: Rule, variable: Any, gradient: Array, slots: dict[str, Any], scalars: list[Array]) -> None:
+    # The kernel works out 1 - beta in the variable's dtype, which half precision cannot.
+    if isinstance(rule, AdamRule) and not rule.amsgrad and variable.dtype.size >= 4:
+        size, epsilon, keep = scalars
+        gradient = descent_gradient(rule, variable, gradient)
+        if rule.decoupled_decay:
+            variable.assign(variable * keep)
+        zero, beta1, beta2 = (tf.constant(number, variable.dtype) for number in (0, *rule.betas))
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=slots["exp_avg"].handle,
+            v=slots["exp_avg_sq"].handle,
+            beta1_power=zero,
+            beta2_power=zero,
+            lr=size,
+            beta1=beta1,
+            beta2=beta2,
+            epsilon=epsilon,
+            grad=gradient,
+        )
+        return
+    values = {name: slot.value() for name, slot in slots.items()}
+    param, values = rule.apply(tf, variable.value(), gradient, values, scalars)
+    variable.assign(param)
+    for name, value in values.items():
+        slots[name].assign(value)
+
+
+def adopt(optimizer: Any) -> None:
+    return None
+
+
+UPDATER = TensorFlowUpdater

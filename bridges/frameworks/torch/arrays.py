@@ -1,0 +1,227 @@
+"""torch's tensors."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.dlpack import to_dlpack
+
+from bridges.arrays import dtypes, trees
+from bridges.arrays.devices import gpu_index, is_gpu
+from bridges.arrays.dtypes import DType
+from bridges.arrays.framework import Array, Arrays, Pool
+from bridges.arrays.memory import ALIGNMENT, HostArray, alias
+from bridges.arrays.ranges import range_makers
+from bridges.frameworks.torch import internals
+
+TORCH_DTYPES = {
+    dtype: getattr(torch, dtype.name)
+    for dtype in (*dtypes.STANDARD, dtypes.BFLOAT16, *dtypes.FLOAT8)
+    if hasattr(torch, dtype.name)
+}
+_NUMPY_DTYPES = {native: dtype for dtype, native in TORCH_DTYPES.items()}
+# NumPy aligns complex numbers less strictly than torch does.
+_REAL = frozenset(dtype for dtype in dtypes.STANDARD if dtype.kind != "c")
+_REAL_NATIVE = frozenset(TORCH_DTYPES[dtype] for dtype in _REAL)
+_ORDINARY_NATIVE = frozenset(TORCH_DTYPES[dtype] for dtype in dtypes.ORDINARY)
+_BITS = {1: torch.uint8, 2: torch.int16}
+_PER_THREAD_STREAM = 2
+_DENSE = (torch.Tensor, torch.nn.Parameter)
+_from_numpy, _strided = torch.from_numpy, torch.strided
+
+
+class TorchArrays(Arrays):
+    name = "torch"
+    types = quick_types = (torch.Tensor,)
+    dtypes = frozenset(TORCH_DTYPES)
+    xp = torch
+    strides = "forward"
+
+    def plain(self, x: Any) -> Array:
+        if type(x) not in _DENSE:
+            x = self._without_subclass(x)
+        if x.is_nested:
+            raise self.refuse("a nested (ragged) tensor", "Pass x.unbind(), or pad it")
+        if x.layout is not _strided:
+            raise self.refuse(f"a sparse tensor ({x.layout})", "Pass x.to_dense(), or its parts")
+        if x.dtype not in _NUMPY_DTYPES:
+            if x.is_quantized:
+                raise self.refuse("a quantized tensor", "Pass x.dequantize() or x.int_repr()")
+            raise self.refuse(f"dtype {x.dtype}", "Cast it with x.to(dtype) first")
+        if x.is_meta:
+            raise self.refuse("a meta tensor", "It has no data: load the weights, or create it on a device")
+        try:
+            x.data_ptr()
+        except RuntimeError:
+            raise self.refuse(
+                "a traced tensor", "To use another framework under torch.func, see bridges.as_torch"
+            ) from None
+        return x.detach() if x.requires_grad else x
+
+    def _without_subclass(self, x: Any) -> Array:
+        if torch.nn.parameter.is_lazy(x):
+            raise self.refuse("an uninitialized parameter", "Call its module once first")
+        if x.is_nested:
+            return x
+        if hasattr(x, "device_mesh"):
+            raise self.refuse("a tensor that is sharded over devices", "Pass x.full_tensor() or x.to_local()")
+        if hasattr(x, "get_mask"):
+            raise self.refuse("a masked tensor", "Pass x.to_tensor(value), and x.get_mask() too")
+        if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise self.refuse(
+                f"a {type(x).__name__}",
+                "It has no plain data. While torch traces, use other frameworks through bridges.as_torch",
+            )
+        return x.as_subclass(torch.Tensor)
+
+    def dtype(self, x: Array) -> DType:
+        return _NUMPY_DTYPES[x.dtype]
+
+    def device(self, x: Array) -> str:
+        if x.is_cpu:
+            return "cpu"
+        return f"cuda:{x.get_device()}" if x.is_cuda else str(x.device.type)
+
+    def export_obstacle(self, x: Array) -> str | None:
+        if x.is_conj() or x.is_neg():
+            return "lazy conjugation or negation"
+        return None if x.data_ptr() else "zeros that have no memory"
+
+    def is_special(self, x: Any) -> bool:
+        return bool(x.layout is not _strided or x.is_nested or x.is_quantized)
+
+    def clone(self, x: Array) -> Array | None:
+        # Keeps channels-last, on which the speed of convolutions depends.
+        return x.clone()
+
+    def is_exclusive(self, x: Array) -> bool:
+        return internals.is_exclusive(x)
+
+    def capsule(self, x: Array, stream: int | None = None) -> Any:
+        # The capsule holds an alias, which `x.data = other` leaves alone.
+        if stream is None:
+            return to_dlpack(x.detach())
+        if stream == self.stream(f"cuda:{x.get_device()}"):
+            return to_dlpack(x.detach())
+        # torch refuses the per-thread stream, which waits for the default stream anyway.
+        with torch.cuda.device(x.device):
+            return x.detach().__dlpack__(stream=1 if stream == _PER_THREAD_STREAM else stream)
+
+    def from_dlpack(self, producer: Any) -> Array:
+        return torch.from_dlpack(producer)
+
+    from_capsule = staticmethod(torch.from_dlpack)
+
+    def view(self, x: Array) -> HostArray:
+        # Unlike a capsule, `numpy()` also stops `resize_` from freeing the memory.
+        dtype = _NUMPY_DTYPES[x.dtype]
+        view: HostArray = (
+            x.numpy() if dtype in dtypes.STANDARD else x.view(_BITS[x.itemsize]).numpy().view(dtype)
+        )
+        return view
+
+    def share(self, view: HostArray) -> Array:
+        if view.dtype in dtypes.STANDARD:
+            # "long long" equals int64 but is another type to torch.
+            return _from_numpy(view if view.dtype.char not in "qQ" else view.view(view.dtype.name))
+        return _from_numpy(view.view(f"i{view.itemsize}")).view(TORCH_DTYPES[view.dtype])
+
+    def fill(self, out: HostArray, x: Array) -> None:
+        is_viewable = x.is_cpu and self.export_obstacle(x) is None
+        if is_viewable and (x.is_contiguous() or out.dtype != self.dtype(x)):
+            super().fill(out, x)
+        elif out.dtype in TORCH_DTYPES:
+            # A copy between devices drops the sign of a strided, lazily negated tensor.
+            self.share(out).copy_(x if x.is_cpu else x.resolve_conj().resolve_neg())
+        else:
+            super().fill(out, x.resolve_conj().resolve_neg().cpu())
+
+    def quick_view(self, x: Any) -> HostArray | None:
+        if type(x) is torch.Tensor and x.dtype in _REAL_NATIVE and not x.requires_grad and x.is_cpu:
+            try:
+                return x.numpy()  # type: ignore[no-any-return]
+            except (TypeError, RuntimeError):  # sparse, negated or traced: the full route says which
+                pass
+        return None
+
+    def quick_share(self, view: HostArray) -> Array | None:
+        if view.dtype in _REAL and view.flags.carray:
+            try:
+                return _from_numpy(view)
+            except (TypeError, ValueError):  # an odd stride on an axis of length 1
+                pass
+        return None
+
+    def quick_gpu(self, x: Any, target: Arrays) -> str | None:
+        if not (
+            type(x) is torch.Tensor and x.is_cuda and x.dtype in _ORDINARY_NATIVE and x.layout is _strided
+        ):
+            return None
+        try:
+            is_ordinary = not (x.is_nested or x.is_neg()) and x.is_contiguous() and x.numel() > 0
+            return f"cuda:{x.get_device()}" if is_ordinary and not x.data_ptr() % ALIGNMENT else None
+        except RuntimeError:  # traced
+            return None
+
+    @functools.cache  # noqa: B019 (there is one instance)
+    def reaches(self, device: str) -> bool:
+        if is_gpu(device):
+            return bool(torch.cuda.is_available() and gpu_index(device) < torch.cuda.device_count())
+        return device == "cpu" or (device == "mps" and torch.backends.mps.is_available())
+
+    def current_gpu(self) -> str:
+        return f"cuda:{torch.cuda.current_device() if torch.cuda.is_available() else 0}"
+
+    def upload(self, view: HostArray, device: str) -> Array:
+        if device == "mps" and view.dtype in (dtypes.FLOAT64, np.complex128):
+            raise dtypes.cannot_hold("torch on mps", view.dtype)
+        flat = view.reshape(-1)
+        return self.share(alias(flat, writable=True) if flat.size else flat).reshape(view.shape).to(device)
+
+    def duplicate(self, x: Array, dtype: DType, device: str) -> Array:
+        source = x if device == self.device(x) else x.resolve_conj().resolve_neg()
+        return torch.empty(x.shape, dtype=TORCH_DTYPES[dtype], device=device).copy_(source)
+
+    def stream(self, device: str) -> int:
+        return internals.raw_stream(gpu_index(device)) or 1
+
+    def waiter(self, device: str) -> Callable[[], object]:
+        return _waiter(gpu_index(device), internals.raw_stream(gpu_index(device)))
+
+    def gpu_pool(self) -> Pool | None:
+        if not self.reaches("cuda:0"):
+            return None
+        return Pool(torch.cuda.caching_allocator_alloc, torch.cuda.caching_allocator_delete)
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def zeros(self, shape: Sequence[int], dtype: DType, device: str) -> Array:
+        return torch.zeros(shape, dtype=TORCH_DTYPES[dtype], device=device)
+
+
+@functools.lru_cache(256)
+def _waiter(index: int, raw_stream: int) -> Callable[[], object]:
+    stream = torch.cuda.current_stream(index)
+    return lambda: stream.record_event().synchronize()
+
+
+# Its constructor takes only torch's own tensors. optree warns about any namedtuple that is registered.
+with warnings.catch_warnings(action="ignore"):
+    optree.register_pytree_node(
+        PackedSequence,
+        lambda packed: (tuple(packed), None),
+        lambda _, fields: tuple.__new__(PackedSequence, fields),
+        namespace=trees.NAMESPACE,
+    )
+
+range_makers.append((torch.autograd._profiler_enabled, torch.profiler.record_function))
+if torch.version.cuda:
+    range_makers.append((torch.cuda.is_initialized, lambda name: torch.cuda.nvtx.range("{}", name)))
+
+ARRAYS = TorchArrays()

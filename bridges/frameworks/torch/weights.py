@@ -1,0 +1,99 @@
+"""torch's parameters and buffers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from bridges.arrays.dtypes import DType
+from bridges.arrays.framework import Array
+from bridges.frameworks.torch.arrays import ARRAYS
+from bridges.models.values import Value
+from bridges.models.weights import Weight, has_handle
+
+
+class TorchWeight(Weight):
+    """Its gradient is the parameter's own `.grad`, so torch's optimizers and tools see it."""
+
+    arrays = ARRAYS
+
+    @property
+    def trainable(self) -> bool:
+        return bool(self.holder.requires_grad)
+
+    @property
+    def dtype(self) -> DType:
+        return ARRAYS.dtype(self.holder)
+
+    @property
+    def device(self) -> str:
+        return ARRAYS.device(self.holder)
+
+    @property
+    def gradient(self) -> Array | None:
+        return self.holder.grad
+
+    @gradient.setter
+    def gradient(self, gradient: Array | None) -> None:
+        self.holder.grad = gradient
+
+    def read(self) -> Array:
+        return self.holder.detach()
+
+    def bind(self, array: Array) -> None:
+        self.holder.data = array
+
+    def write(self, array: Array) -> None:
+        self.holder.detach().copy_(array)
+
+    def own(self, gradient: Value) -> Array:
+        array = gradient.array
+        if array.is_sparse:
+            return array.clone()
+        # Fused optimizers walk a parameter and its gradient in memory order.
+        if gradient.fresh and array.stride() == self.holder.stride():
+            return array
+        return torch.empty_like(self.holder).copy_(array)
+
+    def densify(self, gradient: Array) -> Array:
+        return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+class TorchBuffer(Weight):
+    """Looked up by name, since modules often replace a buffer."""
+
+    arrays = ARRAYS
+    is_parameter = False
+
+    def __init__(self, module: Any, name: str) -> None:
+        self.module, self.name = module, name
+
+    def read(self) -> Array:
+        return getattr(self.module, self.name).detach()
+
+    def bind(self, array: Array) -> None:
+        setattr(self.module, self.name, array)
+
+    def write(self, array: Array) -> None:
+        self.read().copy_(array)
+
+
+def weight_for_variable(variable: Any) -> Weight:
+    """The handle for a Keras variable on this backend."""
+    return TorchWeight.of(variable.value)
+
+
+def versions(tensors: Iterable[Any]) -> list[int]:
+    """Changes when one of the tensors is written to or rebound."""
+    return [tensor._version + tensor.data_ptr() for tensor in tensors]
+
+
+def _count_fused_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    """Fused optimizers write without telling autograd, so a late backward would be silently wrong."""
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            torch.autograd.graph.increment_version([p for p in group["params"] if has_handle(p)])
+
+
+register_optimizer_step_post_hook(_count_fused_step)

@@ -1,0 +1,1 @@
+"""Models: the contract, shims, combinators, optimizers and checkpoints."""

@@ -1,0 +1,43 @@
+"""Finds leaves among a call's arguments, for `no_grad` and for error messages."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from bridges.arrays import trees
+from bridges.errors import ArgumentError
+from bridges.models.values import Value
+
+
+def parse_no_grad(no_grad: str | int | Collection[str | int]) -> frozenset[str | int]:
+    names = list(no_grad) if isinstance(no_grad, Collection) and not isinstance(no_grad, str) else [no_grad]
+    if not all(type(name) in (str, int) for name in names):
+        raise ArgumentError(f"no_grad takes names and positions of arguments, not {no_grad!r}")
+    return frozenset(names)  # type: ignore[arg-type]
+
+
+def barred_leaves(
+    no_grad: frozenset[str | int], arguments: Sequence[str], values: list[Any], structure: trees.Structure
+) -> set[int]:
+    """The leaves of an `Inputs` that `no_grad` names: by position, by argument, or by a key inside one."""
+    barred = set()
+    seen = {*arguments, *range(len(arguments))}
+    for index, (kind, argument, *inside) in enumerate(structure.paths()):
+        names = {argument, *(key for key in inside if isinstance(key, str))}
+        if kind == 0:
+            names.update(arguments[argument : argument + 1])
+        elif argument in arguments:
+            names.add(arguments.index(argument))
+        seen |= names
+        if names & no_grad and type(values[index]) is Value and values[index].slot:
+            values[index].slot.barred = True
+            barred.add(index)
+    if (unknown := no_grad - seen) and "kwargs" not in arguments:
+        raise ArgumentError(
+            f"no_grad names {sorted(unknown, key=str)}, but the arguments are {list(arguments)}"
+        )
+    return barred
+
+
+def leaf_path(structure: trees.Structure, index: int) -> str:
+    """The path of a leaf of an `Inputs`, such as `args[0]['ids']`."""
+    return trees.path(structure, index, "").removeprefix(".")

@@ -1,0 +1,50 @@
+"""What all stages of one forward pass have in common."""
+
+import copy
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import numpy as np
+
+from bridges.arrays.framework import Arrays
+from bridges.models.stages import Watcher
+from bridges.models.tape import Tape
+from bridges.models.values import Value
+from bridges.models.weights import Weight
+
+
+class Run:
+    """One forward pass. A combinator that changes a setting for its stages passes on `but(...)`.
+
+    Attributes:
+        tape: Where stages record their pullbacks, or None for inference.
+        wanted: The weights to differentiate by, or None for all that are trainable.
+        random: Gives each stage its seed, if the pass has a key.
+        replayable: Whether stages must keep what a second derivative needs.
+        device: Where stages with no device of their own compute.
+        caller: The framework of the first array argument.
+        padded: Whether masks mark padding that `with_padded` has added.
+        path: The names of the enclosing stages, each with a dot after it.
+    """
+
+    wanted: Collection[Weight] | None = None
+    random: "np.random.Generator | None" = None
+    watcher: Watcher | None = None
+    shapes: dict[str, Any] | None = None
+    device: str | None = None
+    caller: Arrays | None = None
+    replayable = frozen = padded = False
+    path = ""
+
+    def __init__(self, training: bool, tape: Tape | None) -> None:
+        self.training, self.tape = training, tape
+        self.penalties: list[Value] = []
+        self.regularized: set[Hashable] = set()
+
+    def but(self, **changes: Any) -> "Run":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def label(self, name: str) -> str:
+        return f"{self.path[:-1]} ({name})" if self.path else name

@@ -1,0 +1,40 @@
+"""`seed`, and the generators that live inside models."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from bridges.arrays.gpu import arrays_pieces
+from bridges.arrays.registry import loaded_frameworks
+from bridges.errors import ArgumentError
+from bridges.models.values import from_host
+from bridges.models.weights import Weight
+
+# Shims compare `epoch` with the one that they last saw, and reseed their own generators if it has moved.
+epoch = 0
+_source: "np.random.Generator | None" = None
+
+
+def seed(number: int) -> None:
+    """Seed every framework that is loaded, and the generators inside wrapped models."""
+    global epoch, _source
+    if not isinstance(number, int | np.integer) or not 0 <= number < 2**32:
+        raise ArgumentError(f"a seed is a whole number from 0 to 2**32 - 1, not {number!r}")
+    for arrays in arrays_pieces(loaded_frameworks()):
+        arrays.seed(int(number))
+    epoch, _source = epoch + 1, np.random.default_rng(number)
+
+
+def source() -> "np.random.Generator":
+    return _source or np.random.default_rng()
+
+
+def draw_states(weights: Iterable[Weight], random: "np.random.Generator") -> dict[Weight, object]:
+    """New values for the generator states among `weights`."""
+    return {
+        weight: from_host(
+            random.integers(2**30, size=weight.shape).astype(weight.dtype), weight.arrays, weight.device
+        )
+        for weight in weights
+        if weight.is_seed
+    }

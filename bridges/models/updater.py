@@ -1,0 +1,111 @@
+"""Applies an update rule to the weights of one framework."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.memory import HostArray
+from bridges.arrays.registry import framework_named, frameworks_of
+from bridges.errors import ArgumentError, CheckpointError
+from bridges.models.rules import Rule
+from bridges.models.values import zeros
+from bridges.models.weights import Box, Weight
+
+
+@dataclass
+class State:
+    """What an optimizer keeps for one weight. As in torch, `step` counts that weight's own updates."""
+
+    place: tuple[Any, ...]
+    slots: dict[str, Weight]
+    step: int = 0
+    cache: Any = field(default=None, repr=False)  # the updater's own
+
+
+class Updater:
+    """Runs the formulas in `rules` eagerly. A framework overrides what its own optimizers can do."""
+
+    has_complex_adam = False
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    def compile_with_effects(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The same for a function that assigns to variables."""
+        return function
+
+    def new_slot(self, weight: Weight) -> Weight:
+        return Box(zeros(self.arrays, weight.shape, weight.dtype, weight.device), self.arrays)
+
+    def update(
+        self, rule: Rule, weights: list[Weight], gradients: list[Array], states: list[State], lr: float
+    ) -> None:
+        """Update weights that have one device, dtype and step count. `step` includes this update."""
+        scalars = rule.scalars(lr, states[0].step)
+        for weight, gradient, state in zip(weights, gradients, states):
+            slots = {name: slot.read() for name, slot in state.slots.items()}
+            self.store(weight, state, *rule.apply(self.arrays.xp, weight.read(), gradient, slots, scalars))
+
+    def store(self, weight: Weight, state: State, param: Array, slots: Mapping[str, Array]) -> None:
+        weight.write(self.arrays.plain(param))
+        for name, array in slots.items():
+            state.slots[name].bind(self.arrays.plain(array))
+
+    def norm(self, gradients: list[Array]) -> float:
+        return float(self._squared_norm(gradients)) ** 0.5
+
+    @functools.cached_property
+    def _squared_norm(self) -> Callable[[list[Array]], Any]:
+        xp = self.arrays.xp
+        return self.compile(lambda arrays: sum(xp.sum(xp.square(self.widened(abs(x)))) for x in arrays))
+
+    def widened(self, x: Array) -> Array:
+        """Squares of half-precision numbers overflow early."""
+        return x.astype("float32") if self.arrays.dtype(x).itemsize < 4 else x
+
+
+@functools.cache
+def updater_class(arrays: Arrays) -> type[Updater]:
+    framework = framework_named(arrays.name)
+    return (
+        getattr(framework.load("optimizers"), "UPDATER", Updater) if framework.has("optimizers") else Updater
+    )
+
+
+class NativeOptimizer:
+    """A stage's own optimizer."""
+
+    knows_its_parameters = False  # if so, one step serves all the stages that share it
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def step(self, weights: Mapping[str, Weight]) -> None:
+        """Apply the gradients of the stage's parameters. Some of them may have none."""
+        raise NotImplementedError
+
+    def state(self, weights: Mapping[str, Weight]) -> dict[str, Array]:
+        raise NotImplementedError
+
+    def load(self, weights: Mapping[str, Weight], state: Mapping[str, HostArray]) -> None:
+        """Take over what `state` gave, or raise `CheckpointError` before changing anything."""
+        raise NotImplementedError
+
+    def check(self, found: Mapping[str, HostArray], expected: Mapping[str, Any]) -> None:
+        for name in sorted(found.keys() | expected.keys()):
+            if name not in found or name not in expected or found[name].shape != tuple(expected[name].shape):
+                raise CheckpointError(f"the entry {name!r} does not fit this stage's own optimizer")
+
+
+def adopt_optimizer(optimizer: Any) -> NativeOptimizer:
+    for framework in frameworks_of(type(optimizer)):
+        if framework.has("optimizers") and (native := framework.load("optimizers").adopt(optimizer)):
+            return native  # type: ignore[no-any-return]
+    raise ArgumentError(
+        f"optimizer= takes an optimizer of torch, Keras, optax, Paddle or Thinc, not a {type(optimizer).__name__}"
+    )

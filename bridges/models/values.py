@@ -1,0 +1,172 @@
+"""Arrays on their way through a model, and the copies that keep in-place edits harmless."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridges.arrays.convert import routes_to
+from bridges.arrays.crossing import cross
+from bridges.arrays.dtypes import DIFFERENTIABLE, DType, is_numeric
+from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.memory import allocate
+from bridges.arrays.registry import arrays_named, arrays_of, resolve
+from bridges.arrays.routes import find_route
+from bridges.arrays.transfers import open_logs
+from bridges.errors import UnsupportedArrayError
+
+
+class Slot:
+    """Stands for one array on a tape, and says what its gradient looks like. It does not hold the array."""
+
+    __slots__ = ("arrays", "barred", "device", "dtype", "shape")
+
+    def __init__(self, value: "Value") -> None:
+        self.arrays, self.device, self.dtype = value.arrays, value.device, value.dtype
+        self.shape = value.shape
+        self.barred = False  # named in `no_grad`
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def zeros(self) -> Array:
+        return zeros(self.arrays, self.shape, self.dtype, self.device)
+
+
+class Value:
+    """An array inside a pass.
+
+    Attributes:
+        slot: Its place on the tape, if a gradient may be wanted. A moved or cast value keeps its slot.
+        fresh: Nobody else holds its memory, so the next holder may write to it.
+        borrowed: The caller holds its memory and may write to it at any time.
+        mask: Which positions along its leading axes are no padding.
+    """
+
+    __slots__ = ("array", "arrays", "borrowed", "fresh", "mask", "slot")
+
+    def __init__(
+        self,
+        array: Array,
+        arrays: Arrays,
+        slot: Slot | None = None,
+        fresh: bool = False,
+        borrowed: bool = False,
+    ) -> None:
+        self.array, self.arrays, self.slot, self.fresh, self.borrowed = array, arrays, slot, fresh, borrowed
+        self.mask: Value | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.arrays.dtype(self.array)
+
+    @property
+    def device(self) -> str:
+        return self.arrays.device(self.array)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    def track(self) -> None:
+        if self.dtype in DIFFERENTIABLE:
+            self.slot = Slot(self)
+
+    def to(
+        self,
+        arrays: Arrays,
+        device: str,
+        dtype: DType | None = None,
+        why: str | None = None,
+        checked: bool = True,
+    ) -> Array:
+        """The array in another place. `why` forces a copy."""
+        array = self.array
+        if why is None and device == self.device and (dtype is None or dtype == self.dtype):
+            if arrays is self.arrays:
+                return array
+            if not open_logs:
+                routes = routes_to(arrays.name)
+                if type(array) not in routes:
+                    routes[type(array)] = find_route(type(array), self.arrays, arrays)
+                if (shared := routes[type(array)](array)) is not None:
+                    return shared
+        return cross(array, self.arrays, arrays, device, dtype, why, checked=checked)
+
+    def moved(self, arrays: Arrays, device: str, dtype: DType | None = None) -> "Value":
+        array = self.to(arrays, device, dtype, checked=False)
+        if array is self.array:
+            return self
+        moved = Value(array, arrays, self.slot, self.fresh and self.arrays.mutable, self.borrowed)
+        moved.mask, self.fresh = self.mask, False
+        return moved
+
+    def lend(
+        self,
+        arrays: Arrays,
+        device: str,
+        dtype: DType | None,
+        writes: bool,
+        keeps: bool,
+        checked: bool = True,
+    ) -> Array:
+        """The array for a stage that may write to it, or keep it beyond the call."""
+        why = None
+        if writes and not self.fresh:
+            why = "the stage may write to it"
+        elif keeps and self.borrowed:
+            why = "the stage keeps it, and the caller may refill it"
+        self.fresh = False
+        return self.to(arrays, device, dtype, why, checked)
+
+    def give(self, arrays: Arrays, device: str, dtype: DType | None = None) -> Array:
+        """The array as the caller's own: an edit on either side does not reach the other."""
+        is_safe = self.fresh or not (arrays.mutable or self.arrays.mutable)
+        self.fresh = False
+        why = None if is_safe else "the model may still use it, and the caller may write to it"
+        return self.to(arrays, device, dtype, why, checked=dtype is None)
+
+
+class Place(NamedTuple):
+    arrays: Arrays
+    device: str
+
+
+def as_value(leaf: Any) -> Any:
+    """`leaf` as a `Value`, unless it is no array or one that cannot cross, such as a sparse one."""
+    arrays = arrays_of(leaf)
+    if arrays is None:
+        return leaf
+    try:
+        array, arrays = resolve(leaf, arrays)
+    except UnsupportedArrayError:
+        return leaf
+    if arrays.has_read_only:  # NumPy, which also has text and other byte orders
+        if not is_numeric(array.dtype):
+            return leaf
+        if not array.dtype.isnative:
+            return Value(
+                cross(array, arrays, arrays, dtype=array.dtype.newbyteorder("=")), arrays, fresh=True
+            )
+    return Value(array, arrays, borrowed=arrays.mutable)
+
+
+def from_host(values: Any, arrays: Arrays, device: str) -> Array:
+    """An array of our own making, such as an index. It is none of the user's crossings, and is not logged."""
+    values = np.asarray(values)
+    host = allocate(values.shape, arrays.narrowed(values.dtype))
+    host[...] = values
+    return arrays.share(host) if device == "cpu" else arrays.upload(host, device)
+
+
+def zeros(arrays: Arrays, shape: tuple[int, ...], dtype: DType, device: str) -> Array:
+    if device != "cpu":
+        return arrays.zeros(shape, dtype, device)
+    host = allocate(shape, dtype)
+    host[...] = 0
+    return arrays.share(host)
+
+
+def to_host(value: Value) -> Any:
+    return value.to(arrays_named("numpy"), "cpu")

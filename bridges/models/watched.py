@@ -1,0 +1,59 @@
+"""A guest whose weights are found, and whose changes are noticed, by walking its attributes."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from bridges.arrays.framework import Array
+from bridges.models.guest import Guest, Inputs, Mode, Outputs
+from bridges.models.settings import Settings
+from bridges.models.weights import Weight, bound
+
+
+class WatchedGuest(Guest):
+    """Weights are named by their attribute path, which does not depend on any auto-numbering."""
+
+    ignored: Collection[str] = ()  # the library's own book-keeping
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.owner = getattr(model, "__self__", model)
+        self.settings = Settings(model, self.is_part, self.ignored, self.named_parts)
+        self._revision = -1
+        self.known_weights: dict[str, Weight] = {}
+
+    def is_part(self, node: Any) -> bool:
+        """Whether `node` is one of the library's objects that hold weights or settings."""
+        return False
+
+    def named_parts(self, node: Any) -> Mapping[str, Any]:
+        """Better names for some of the things inside `node`."""
+        return {}
+
+    def weight_for(self, node: Any) -> Weight | None:
+        return None
+
+    def find_weights(self) -> dict[str, Weight]:
+        found = ((path, self.weight_for(node)) for path, node in self.settings.found.items())
+        return {path: weight for path, weight in found if weight is not None}
+
+    def weights(self) -> Mapping[str, Weight]:
+        self.settings.refresh()
+        if self._revision != self.settings.revision:
+            names: dict[Weight, str] = {}
+            for name, weight in self.find_weights().items():
+                names.setdefault(weight, name)
+            self.known_weights, self._revision = (
+                {name: weight for weight, name in names.items()},
+                self.settings.revision,
+            )
+        return self.known_weights
+
+    def call_with(
+        self, values: Mapping[Weight, Array], inputs: Inputs, mode: Mode
+    ) -> tuple[Outputs, list[Array]]:
+        """A call with no effect: the weights have `values`, and what they have afterwards is returned."""
+        with bound(values):
+            return self(inputs, mode), [weight.read() for weight in values]
+
+    def parts(self, is_wanted: Callable[[Any], bool]) -> list[Any]:
+        return [node for node in self.settings.found.values() if is_wanted(node)]

@@ -1,0 +1,167 @@
+"""One handle for each parameter or buffer, whatever its framework."""
+
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+from bridges.arrays.dtypes import DIFFERENTIABLE, DType
+from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.registry import arrays_of, resolve
+from bridges.errors import ArgumentError, BackwardError
+from bridges.models.values import Value
+
+_handles: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+
+class Weight:
+    """A parameter or a piece of state.
+
+    Attributes:
+        is_parameter: False for state, such as running statistics.
+        is_seed: Whether it is the state of a random number generator.
+        is_saved: Whether checkpoints hold it.
+        gradient: The sum of the gradients since the last step, or None.
+        switch: An object whose `trainable` says whether it is frozen, such as a Keras variable.
+    """
+
+    arrays: Arrays
+    is_parameter = True
+    is_seed = False
+    is_saved = True
+    switch: Any = None
+    gradient: Array | None = None
+
+    @classmethod
+    def of(cls, holder: Any, *key: Any) -> Self:
+        """The one handle for `holder`, so that tied and shared weights are known as such."""
+        identity = (id(holder), *key)
+        handle: Self | None = _handles.get(identity)
+        if handle is None:
+            handle = _handles[identity] = cls(holder, *key)
+        return handle
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+
+    @property
+    def trainable(self) -> bool:
+        return (
+            self.is_parameter
+            and (self.switch is None or self.switch.trainable)
+            and self.dtype in DIFFERENTIABLE
+        )
+
+    @property
+    def dtype(self) -> DType:
+        return self.arrays.dtype(self.read())
+
+    @property
+    def device(self) -> str:
+        return self.arrays.device(self.read())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.read().shape)
+
+    def read(self) -> Array:
+        """The current value, not copied."""
+        raise NotImplementedError
+
+    def bind(self, array: Array) -> None:
+        """Make `array` the value, without writing to the memory of the old one."""
+        raise NotImplementedError
+
+    def write(self, array: Array) -> None:
+        """Set the value from an array that nobody else writes to, in place where others rely on that."""
+        self.bind(array)
+
+    def constrain(self) -> None:
+        """Apply a Keras variable's constraint, as `fit` does after each step."""
+        if (constraint := getattr(self.switch, "constraint", None)) is not None:
+            self.write(self.arrays.plain(constraint(self.read())))
+
+    def densify(self, gradient: Array) -> Array:
+        return gradient
+
+    def dense_gradient(self) -> Array:
+        return self.densify(self.gradient)
+
+    def own(self, gradient: Value) -> Array:
+        """A gradient of this weight, in memory that nobody else writes to."""
+        if gradient.fresh or not self.arrays.mutable:
+            return gradient.array
+        return gradient.give(self.arrays, self.device)
+
+    def accumulate(self, gradient: Value) -> None:
+        # Never in place: what `gradients()` returned earlier stays as it was.
+        self.gradient = self.own(gradient) if self.gradient is None else self.gradient + gradient.array
+
+    def fit(self, name: str, given: Any, why: str | None) -> Array:
+        """A user's array in this weight's framework, device and dtype. `why` forces a copy."""
+        arrays = arrays_of(given)
+        if arrays is None or tuple(given.shape) != self.shape:
+            found = type(given).__name__ if arrays is None else f"shape {tuple(given.shape)}"
+            raise ArgumentError(f"{name!r} needs an array of shape {self.shape}, but got {found}")
+        return Value(*resolve(given, arrays)).to(self.arrays, self.device, self.dtype, why)
+
+
+class Box(Weight):
+    """A weight that holds its array itself."""
+
+    def __init__(self, array: Array, arrays: Arrays, is_parameter: bool = True) -> None:
+        self.array, self.arrays, self.is_parameter = array, arrays, is_parameter
+
+    def read(self) -> Array:
+        return self.array
+
+    def bind(self, array: Array) -> None:
+        self.array = array
+
+
+class Sample:
+    """Notices that parameters have changed, where the framework keeps no count of writes.
+
+    It compares a few entries of each: an optimizer's step moves nearly all of them.
+    """
+
+    def __init__(self, weights: Iterable[Weight]) -> None:
+        self.weights = [weight for weight in weights if weight.is_parameter]
+        self.entries = self._take()
+
+    def _take(self) -> list[bytes]:
+        arrays = [(weight.read(), weight) for weight in self.weights]
+        flat = [(w.arrays.view(x) if w.device == "cpu" else x).reshape(-1) for x, w in arrays]
+        return [x[:: x.size // 61 + 1].tobytes() for x in flat]
+
+    def check(self) -> None:
+        if self._take() != self.entries:
+            raise stale_pass()
+
+
+def stale_pass() -> BackwardError:
+    return BackwardError(
+        "the parameters have changed since this forward pass, so its gradient is lost. Call backward before "
+        "the optimizer's step, and inside the same use_params block"
+    )
+
+
+def has_handle(holder: Any) -> bool:
+    return (id(holder),) in _handles
+
+
+def match(weights: Mapping[str, Weight], given: Mapping[str, Any], why: str | None) -> dict[Weight, Array]:
+    """Pair users' named arrays with weights. Nothing is changed, so a misfit loses nothing."""
+    for name in given.keys() - weights.keys():
+        raise ArgumentError(f"the model has no weight {name!r}. Its names start with {list(weights)[:4]}")
+    return {weights[name]: weights[name].fit(name, array, why) for name, array in given.items()}
+
+
+@contextmanager
+def bound(values: Mapping[Weight, Array]) -> Iterator[None]:
+    """Give weights other values inside the block."""
+    with ExitStack() as undo:
+        for weight, array in values.items():
+            undo.callback(weight.bind, weight.read())
+            weight.bind(array)
+        yield

@@ -1,0 +1,42 @@
+import os
+
+# Several frameworks share each test process. JAX gets two CPU devices, to make sharded arrays.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# TF32 arithmetic would blur comparisons between frameworks.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+
+import hypothesis
+import pytest
+
+import bridges as br
+
+hypothesis.settings.register_profile(
+    "seeded",
+    phases=[hypothesis.Phase.generate],
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def has_gpu():
+    return br.gpu_available()
+
+
+@pytest.fixture(autouse=True)
+def _skip_cuda_without_gpu(request):
+    if request.node.get_closest_marker("cuda") and not request.getfixturevalue("has_gpu"):
+        pytest.skip("no CUDA GPU")

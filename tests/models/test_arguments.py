@@ -1,0 +1,187 @@
+"""Several, keyword, nested and non-array inputs and outputs, through a plain function of each framework."""
+
+import numpy as np
+import pytest
+
+import bridges as br
+from bridges.testing import assert_trees_close
+from tests import native
+from tests.guests import data
+from tests.native import need
+
+A, B = data(2, 3), data(2, 3, seed=1)
+IDS = np.array([1, 0], "int32")
+FRAMEWORKS = ["torch", "tensorflow", "jax", "paddle"]
+each = pytest.mark.parametrize("framework", FRAMEWORKS)
+
+
+def wrap(function, framework, **options):
+    need(framework)
+    return br.wrap(function, framework=framework, **options)
+
+
+@each
+def test_dx_mirrors_the_inputs(framework, device):
+    def function(batch, unused, *, scale, mode):
+        assert mode == "fast"
+        return {"out": batch["x"][0] * scale, "ids": batch["ids"], "note": mode, "pair": (scale * 2, None)}
+
+    model = wrap(function, framework)
+    first, second = ("numpy", "torch") if device == "cpu" else ("cupy", "torch")
+    x, scale = native.make(first, A, device), native.make(second, B, device)
+    y, backward = model.forward({"x": [x], "ids": IDS, "n": 3}, A.astype("float16"), scale=scale, mode="fast")
+    assert list(y) == ["out", "ids", "note", "pair"]
+    assert_trees_close(y, {"out": A * B, "ids": IDS, "note": "fast", "pair": (B * 2, None)})
+    dx = backward({"out": np.ones((2, 3)), "pair": (A, None)})
+    assert isinstance(dx, br.ArgsKwargs)
+    assert_trees_close(dx.args, ({"x": [B], "ids": None, "n": None}, np.zeros((2, 3))))
+    assert_trees_close(dx.kwargs, {"scale": 3 * A, "mode": None})
+    leaves = y["pair"][0], dx.args[0]["x"][0], dx.args[1], dx.kwargs["scale"]
+    assert [native.framework_of(leaf) for leaf in leaves] == [first, first, "numpy", second]
+    assert dx.args[1].dtype == "float16"
+
+
+@each
+def test_one_array_given_twice_has_two_gradients(framework):
+    x = native.make(framework, A)
+    y, backward = wrap(lambda a, b: (a * 2 + b * 3, a, a), framework).forward(x, x)
+    assert_trees_close(backward([B, B, B]), (4 * B, 3 * B))
+
+
+@each
+def test_an_output_with_no_gradient_is_left_out_even_if_it_is_infinite(framework):
+    model = wrap(lambda x: {"safe": x * 2, "infinite": 1 / (x * 0)}, framework)
+    for dy in ({"safe": B}, {"safe": B, "infinite": None}):
+        assert_trees_close(model.forward(A)[1](dy), 2 * B)
+    assert_trees_close(model.forward(A)[1](None), 0 * B)
+
+
+@each
+@pytest.mark.parametrize("no_grad", ["weight", 1, ["weight"]])
+def test_no_grad(framework, no_grad):
+    model = wrap(lambda x, weight: x * weight, framework, no_grad=no_grad)
+    assert_trees_close(model.forward(A, B)[1](A), (A * B, None))
+    assert_trees_close(model.forward(A, weight=B)[1](A), br.ArgsKwargs((A * B,), {"weight": None}))
+
+
+def test_no_grad_names_keys_too_and_a_typo_is_an_error():
+    model = wrap(lambda batch: batch["x"] * batch["mask"], "torch", no_grad="mask")
+    assert_trees_close(model.forward({"x": A, "mask": B})[1](A), {"x": A * B, "mask": None})
+    with pytest.raises(br.ArgumentError, match=r"no_grad names \['wieght'\]"):
+        wrap(lambda x, weight: x, "torch", no_grad="wieght").forward(A, B)
+
+
+def test_a_loss_with_class_weights():
+    torch = need("torch")
+    loss = wrap(torch.nn.functional.cross_entropy, "torch", no_grad="weight")
+    labels, weights, logits = (
+        np.array([2, 0]),
+        np.array([1, 2, 3], "float32"),
+        torch.tensor(A, requires_grad=True),
+    )
+    value, backward = loss.forward(A, labels, weight=weights)
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(labels), weight=torch.tensor(weights))
+    assert_trees_close((value, backward().args[0]), (expected, torch.autograd.grad(expected, logits)[0]))
+
+
+@pytest.mark.parametrize("framework", ["torch", "tensorflow", "paddle"])
+def test_a_function_keeps_float64(framework):
+    assert wrap(lambda x: x * 2, framework)(A.astype("float64")).dtype == "float64"
+
+
+@pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
+def test_complex_gradients_follow_torch_everywhere(framework):
+    z = (A + 1j * B).astype("complex64")
+    y, backward = wrap(lambda z: z * z, framework).forward(z)
+    assert_trees_close(backward(z + 1), (z + 1) * np.conj(2 * z))
+
+
+@each
+@pytest.mark.parametrize("caller", ["numpy", "torch", "paddle"])
+def test_in_place_edits_reach_neither_the_model_nor_a_gradient(framework, caller):
+    constant = native.make(framework, B)
+    model = wrap(lambda x: (x, constant, x + 1), framework)
+    x, dy = native.make(caller, A), native.make(caller, B)
+    for y in (model(x), model.forward(x)[0]):
+        for leaf in y:
+            leaf[...] = 9
+    dx = model.forward(x)[1]((dy, None, None))
+    dy[...] = 9
+    assert_trees_close((x, model(x)[1], dx), (A, B, B))
+
+
+@each
+def test_a_buffer_may_be_refilled_as_soon_as_the_call_returns(framework):
+    model, buffer, anchor = (
+        wrap(lambda _, x: x @ x @ x, framework),
+        br.empty((300, 300)),
+        native.make("jax", A),
+    )
+    for _ in range(3):
+        buffer[:] = 1
+        y = model(anchor, buffer)
+        buffer[:] = 0
+        assert (np.asarray(y) == 90_000).all()
+
+
+@each
+def test_a_stage_that_works_in_place_cannot_harm_the_one_before(framework):
+    torch, tanh = need("torch"), need(framework + (".numpy" if framework == "jax" else "")).tanh
+    y, backward = br.chain(wrap(lambda x: tanh(x), framework), torch.nn.LeakyReLU(0.5, inplace=True)).forward(
+        A
+    )
+    assert_trees_close(backward(B), B * np.where(A > 0, 1, 0.5) * (1 - np.tanh(A) ** 2))
+
+
+def test_only_the_copies_that_safety_needs_are_made():
+    torch = need("torch")
+    module = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 3))
+
+    def copies(action):
+        with br.record_transfers() as log:
+            action()
+        return [entry.reason for entry in log.copies]
+
+    assert copies(lambda: br.wrap(module)(A)) == []
+    assert copies(lambda: br.wrap(module).forward(A)[1](B)) == [
+        "the stage keeps it, and the caller may refill it"
+    ]
+    assert len(copies(lambda: br.wrap(module[:2]).forward(A))) == 2  # tanh keeps its output
+    assert copies(lambda: br.wrap(module[:2], copy=False).forward(A)[1](B)) == []
+
+
+def test_inputs_that_cannot_cross_are_named():
+    model = wrap(lambda batch: batch, "torch")
+    with pytest.raises(br.UnsupportedArrayError, match=r"args\[0\]\['text'\]: .*strings"):
+        model({"x": A, "text": np.array(["a"])})
+    with pytest.raises(br.UnsupportedArrayError, match="masked"):
+        model(np.ma.array(A))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("resnet", {}, "a str is not a model"),
+        (A, {}, "ndarray is not a model"),
+        (dict, {}, "is a class"),
+        (lambda x: x, {}, 'framework="torch"'),
+        (lambda x: x, {"framework": "numpy"}, "bridges.custom"),
+        (lambda x: x, {"framework": "torch", "params": {}}, "no option params"),
+        (lambda x: x, {"framework": "torch", "mixed_precision": "int8"}, "bfloat16"),
+    ],
+)
+def test_what_cannot_be_wrapped(model, options, message):
+    with pytest.raises(br.BridgesError, match=message):
+        br.wrap(model, **options)
+
+
+def test_dy_of_the_wrong_structure():
+    backward = wrap(lambda x: {"a": x, "b": (x, x)}, "torch").forward(A)[1]
+    for dy, message in (
+        (A, "is a ndarray, but its array is a dict"),
+        ({"c": A}, "has the key 'c'"),
+        ({"b": (A,)}, r"dy\['b'\] has 1 items"),
+        ({"b": (A, A.T)}, r"dy\['b'\]\[1\] has shape"),
+    ):
+        with pytest.raises(br.ArgumentError, match=message):
+            backward(dy)

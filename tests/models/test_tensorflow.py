@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+
+import bridges as br
+from bridges.testing import assert_trees_close
+from tests.guests import BACKEND, build, data
+from tests.native import need
+
+tf = need("tensorflow")
+keras = need("keras")
+pytestmark = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs Keras on TensorFlow")
+X = data(6, 4)
+
+
+def test_200_shapes_make_a_few_traces():
+    calls = []
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rnn = keras.layers.GRU(3)
+
+        def call(self, x):
+            calls.append(tf.executing_eagerly())
+            return self.rnn(x)
+
+    net = Net()
+    net(data(1, 1, 4))
+    model = br.wrap(net)
+    calls.clear()
+    for batch in range(1, 11):
+        for steps in range(1, 21):
+            y, backward = model.forward(data(batch, steps, 4))
+            dx = backward(y)
+    assert calls == [False] * 3
+    x = tf.constant(data(10, 20, 4))
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        loss = tf.reduce_sum(net(x) ** 2) / 2
+    assert_trees_close(dx, tape.gradient(loss, x))
+
+
+def test_a_model_that_needs_its_shapes_gets_a_bounded_number_of_traces():
+    model = br.wrap(lambda x: x / x.shape[0], framework="tensorflow")
+    for size in range(1, 201):
+        assert_trees_close(model.forward(np.ones(size))[1](np.ones(size)), np.ones(size) / size)
+    assert model.traces.count <= 14
+
+
+def test_what_cannot_be_traced_runs_eagerly():
+    model = br.wrap(lambda x: x * 2 if x.numpy().sum() > 0 else x * 3, framework="tensorflow")
+    for x, slope in ((abs(X), 2), (-abs(X), 3)):
+        assert_trees_close(model.forward(x)[1](X), slope * X)
+    assert "numpy" in model.eager_reason
+
+
+def test_run_eagerly_and_compile_false():
+    guest = build("keras-sequential", call=False)
+    guest.raw.compile(run_eagerly=True)
+    for model in (guest.model, build("keras-eager").model):
+        model.forward(X)
+        assert model.traces.count == 0
+
+
+def test_a_functions_closure_and_plain_arguments_are_followed():
+    scale, table = 2.0, np.ones(4, "float32")
+    model = br.wrap(lambda x, power: scale * table * x**power, framework="tensorflow")
+    assert_trees_close(model(X, 1), 2 * X)
+    scale = 3.0
+    assert_trees_close((model(X, 1), model(X, 2)), (3 * X, 3 * X**2))
+    table[:] = 2
+    assert_trees_close(model(X, 1), 6 * X)
+
+
+def test_string_inputs():
+    vectorizer = keras.layers.TextVectorization(vocabulary=["red", "green"], output_sequence_length=2)
+    net = keras.Sequential([keras.Input((), dtype="string"), vectorizer, keras.layers.Embedding(4, 3)])
+    model, texts = br.wrap(net), ["green red", "blue"]
+    with tf.GradientTape() as tape:
+        expected = net(tf.constant(texts))
+    gradient = tf.convert_to_tensor(tape.gradient(expected, net.trainable_weights)[0])
+    for x in (np.array(texts), np.array(texts, object), tf.constant(texts)):
+        y, backward = model.forward(x)
+        assert backward(np.ones((2, 2, 3))) is None
+        assert isinstance(y, type(x))
+        assert_trees_close((y, list(model.gradients().values())), (expected, [gradient]))
+        model.zero_grad()
+
+
+def test_a_module_that_makes_variables_at_its_first_call_and_holds_keras_layers():
+    class Lazy(tf.Module):
+        def __init__(self):
+            self.scale, self.dense = tf.Variable(2.0), keras.layers.Dense(1, kernel_initializer="ones")
+
+        def __call__(self, x):
+            if not hasattr(self, "shift"):
+                self.shift = tf.Variable(0.0)
+            return tf.reduce_sum(self.dense(x) * self.scale + self.shift)
+
+    model = br.wrap(Lazy())
+    model.forward(X)[1]()
+    expected = {
+        "scale": X.sum(),
+        "dense.kernel": 2 * X.sum(0)[:, None],
+        "dense.bias": np.array([12]),
+        "shift": 6,
+    }
+    assert_trees_close(model.gradients(), expected)
+
+
+def test_an_exported_keras_model_and_its_signature(tmp_path):
+    guest = build("keras-sequential")
+    guest.raw.export(tmp_path, verbose=False)
+    loaded, dy = tf.saved_model.load(tmp_path), data(6, 3)
+    y, dx, gradients = guest.expected(X, dy)
+    signature = br.chain(loaded.signatures["serving_default"], br.select(0))
+    for model in (br.wrap(loaded), signature):
+        found, backward = model.forward(X)
+        assert_trees_close((found, backward(dy)), (y, dx))
+        by_shape = [
+            {g.shape: g for g in br.to_numpy(named).values()} for named in (model.gradients(), gradients)
+        ]
+        assert_trees_close(*by_shape)
+        model.zero_grad()
+    with pytest.raises(br.UnsupportedOperationError, match="Load it a second time"):
+        br.wrap(loaded).copy()
+
+
+def test_legacy_regularisers_count_once():
+    legacy = need("tf_keras")
+    dense = legacy.layers.Dense(4, kernel_regularizer=legacy.regularizers.L2(0.5))
+    pipeline = br.chain(dense, dense)
+    backward = pipeline.forward(X)[1]
+    backward(None)
+    assert backward.penalty == pytest.approx(0.5 * (dense.kernel.numpy() ** 2).sum())
+    assert_trees_close(pipeline.gradients()["0.kernel"], dense.kernel)

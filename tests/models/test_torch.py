@@ -1,0 +1,149 @@
+import numpy as np
+import pytest
+
+import bridges as br
+from bridges.testing import assert_trees_close
+from tests.guests import data, torch_module
+from tests.native import need
+
+torch = need("torch")
+nn = torch.nn
+X, DY = data(6, 4), data(6, 3)
+
+
+def native_gradients(module, y, dy):
+    named = dict(module.named_parameters())
+    gradients = torch.autograd.grad(y, list(named.values()), br.to_torch(dy))
+    return {name: gradient.to_dense() for name, gradient in zip(named, gradients)}
+
+
+def test_modes_are_as_they_were_and_a_frozen_part_stays_in_eval():
+    module = torch_module(noisy=True).train()
+    module[2].eval()
+    seen = []
+    module[3].register_forward_hook(lambda *_: seen.append([module[2].training, module[3].training]))
+    model = br.wrap(module)
+    for root in (True, False):
+        flags = [part.training for part in module.modules()]
+        model(X), model.forward(X)
+        with pytest.raises(RuntimeError):
+            model(DY)
+        assert [part.training for part in module.modules()] == flags
+        assert seen == [[False, False], [not root, True]]
+        seen.clear()
+        module.eval()
+
+
+def test_an_overridden_train_is_honoured():
+    class KeepsStatistics(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[2].eval()
+            return self
+
+    module = KeepsStatistics(*torch_module(noisy=True)).eval()
+    br.wrap(module).forward(X)
+    assert module[2].num_batches_tracked == 0
+    assert not any(part.training for part in module.modules())
+
+
+def test_tied_weights_and_sparse_gradients():
+    module = nn.Sequential(nn.Embedding(7, 4, sparse=True), nn.Embedding(7, 4), nn.Linear(4, 7, bias=False))
+    module[2].weight = module[1].weight
+    ids = np.array([1, 1, 5])
+    for net in (module[:1], module[1:]):
+        model = br.wrap(net)
+        y, backward = model.forward(ids)
+        assert backward(y) is None
+        assert_trees_close(model.gradients(), native_gradients(net, net(torch.tensor(ids)), y))
+        assert len(model.parameters()) == 1
+    assert module[0].weight.grad.is_sparse
+    before = module[0].weight.detach().clone()
+    br.Adam(module[:1], lr=0.1).step()
+    assert (module[0].weight != before).any(1).nonzero().flatten().tolist() == [1, 5]
+
+
+def test_an_rnn_with_state():
+    lstm, x, state = nn.LSTM(4, 3), data(5, 2, 4), (data(1, 2, 3), data(1, 2, 3, seed=1))
+    (y, (h, c)), backward = br.wrap(lstm).forward(x, state)
+    dx, dstate = backward((y, (None, c)))
+    leaves = [torch.tensor(array, requires_grad=True) for array in (x, *state)]
+    steps, (_, cell) = lstm(leaves[0], leaves[1:])
+    assert_trees_close([dx, *dstate], torch.autograd.grad(((steps**2).sum() + (cell**2).sum()) / 2, leaves))
+
+
+def test_an_output_that_the_module_keeps_is_the_callers_own():
+    class Remembers(nn.Linear):
+        def forward(self, x):
+            self.last = super().forward(x)
+            return self.last, self.weight
+
+    module = Remembers(4, 3)
+    for leaf in br.wrap(module)(X):
+        leaf[...] = 0
+    assert module.last.all()
+    assert module.weight.all()
+
+
+def test_changes_to_the_module_are_seen():
+    module = torch_module(noisy=False)
+    model = br.wrap(module)
+    optimizer = br.SGD(model, lr=0.1)
+    model.forward(X)[1](DY)
+    optimizer.step()
+    module[2] = nn.Linear(5, 3, bias=False)
+    module.double()
+    y, backward = model.forward(X.astype("float64"))
+    backward(DY)
+    assert y.dtype == "float64"
+    assert_trees_close(model.gradients(), native_gradients(module, module(torch.tensor(X).double()), DY))
+    assert optimizer.step()
+
+
+def test_a_fused_step_of_the_users_own_before_backward_raises():
+    module = torch_module(noisy=False)
+    model = br.wrap(module)
+    model.forward(X)[1](DY)
+    backward = model.forward(X)[1]
+    torch.optim.Adam(module.parameters(), fused=True).step()
+    with pytest.raises(br.BackwardError):
+        backward(DY)
+
+
+@pytest.mark.parametrize("scope", [torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_does_not_matter(scope):
+    module = torch_module(noisy=False)
+    model = br.wrap(module)
+    with scope():
+        model.forward(torch.tensor(X))[1](torch.tensor(DY))
+    assert_trees_close(model.gradients(), native_gradients(module, module(torch.tensor(X)), DY))
+
+
+def test_a_method_a_sparse_input_and_an_opaque_object():
+    class Graph(nn.Linear):
+        def spread(self, x, adjacency, cache):
+            cache.calls += 1
+            return adjacency @ self(x), cache
+
+    module, cache = Graph(4, 3), type("Cache", (), {"calls": 0})()
+    model = br.wrap(module.spread)
+    (y, returned), backward = model.forward(X, torch.eye(6).to_sparse(), cache)
+    assert backward((DY, None))[1:] == (None, None)
+    assert returned is cache
+    assert_trees_close(model.gradients(), native_gradients(module, module(torch.tensor(X)), DY))
+
+
+def test_adam_with_channels_last_weights_follows_torch():
+    ours = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    twin = nn.Conv2d(3, 4, 3)
+    twin.load_state_dict(ours.state_dict())
+    model, x = br.wrap(ours), data(2, 3, 5, 5)
+    optimizers = br.Adam(model, lr=0.1), torch.optim.Adam(twin.parameters(), lr=0.1)
+    for _ in range(3):
+        y, backward = model.forward(x)
+        backward(y)
+        twin.zero_grad()
+        (twin(torch.tensor(x)) ** 2 / 2).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_trees_close(model.parameters(), dict(twin.named_parameters()), atol=1e-4)

@@ -1,0 +1,71 @@
+import ast
+import re
+
+import pytest
+
+from bridges.__main__ import known_clashes
+from tests.native import ROOT, run_python
+
+FRAMEWORKS = {
+    "torch",
+    "tensorflow",
+    "keras",
+    "tf_keras",
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "cupy",
+    "paddle",
+    "thinc",
+}
+OWN_MODULES = {"tensorflow": {"tf_keras"}, "jax": {"jaxlib", "flax", "optax"}}
+
+
+def test_import_loads_no_framework_and_changes_no_setting():
+    run_python(f"""
+        import os, sys, threading
+        environment = dict(os.environ)
+        import bridges as br, bridges.testing, numpy as np
+        br.seed(0)
+        br.custom(lambda x: (x, lambda dy: dy)).forward(br.to_numpy({{"x": np.ones(2)}}))
+        assert not {FRAMEWORKS!r} & sys.modules.keys()
+        assert dict(os.environ) == environment and threading.active_count() == 1
+    """)
+
+
+def test_imports_point_one_way():
+    for path in (ROOT / "bridges").rglob("*.py"):
+        layer, *rest = path.relative_to(ROOT / "bridges").parts
+        allowed = {rest[0], *OWN_MODULES.get(rest[0], ())} if layer == "frameworks" else set()
+        barred = {"arrays": ("bridges.models", "bridges.frameworks"), "models": ("bridges.frameworks",)}.get(
+            layer, ()
+        )
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for module in (
+                    [node.module] if isinstance(node, ast.ImportFrom) else [name.name for name in node.names]
+                ):
+                    assert module.partition(".")[0] not in FRAMEWORKS - allowed, f"{path} imports {module}"
+                    assert not module.startswith(barred), f"{path} imports {module}"
+
+
+@pytest.mark.parametrize("example", ["digits", "tagger"])
+def test_examples_learn(example):
+    output = run_python(f"import runpy; runpy.run_path({str(ROOT / 'examples' / example)!r} + '.py')").stdout
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 97
+
+
+def test_the_report_tries_each_pair():
+    output = run_python("""
+        import bridges.__main__ as report
+        everything = report.all_frameworks()
+        report.all_frameworks = lambda: [each for each in everything if each.name in ("numpy", "jax")]
+        raise SystemExit(report.main())
+    """).stdout
+    assert re.search(r"numpy <-> jax +cpu +ok", output)
+
+
+def test_known_clashes():
+    assert "triton" in known_clashes({"triton": "3.6", "tensorflow": "2.21.0"})[0]
+    assert known_clashes({"triton": "3.6", "tensorflow": "2.22.1"}) == []
