@@ -1,17 +1,18 @@
 """`python -m benchmarks [arrays] [training]`"""
 
 import importlib
+import os
 import sys
 
 import thinc.api
 
-from bridges.text import format_table
+from benchmarks.timing import print_table
 
+# Thinc needs `tf.keras` to be Keras 2, and `enable_tensorflow` sets its flag where Thinc no longer looks.
+os.environ["TF_USE_LEGACY_KERAS"] = "1"
 thinc.api.enable_tensorflow()
+for module in (thinc.util, thinc.shims.tensorflow, thinc.layers.tensorflowwrapper):
+    module.tf, module.has_tensorflow = thinc.compat.tensorflow, True
+
 for name in sys.argv[1:] or ["arrays", "training"]:
-    rows = importlib.import_module(f"benchmarks.{name}").run()
-    print(
-        format_table((name, "against", "ours, us", "theirs, us", "speed-up (quartiles)"), rows),
-        end="\n\n",
-        flush=True,
-    )
+    print_table(name, importlib.import_module(f"benchmarks.{name}").run())

@@ -61,5 +61,5 @@ def run() -> Iterator[Row]:
         )
     for size in (8, 2048):
         x = array("numpy", (size, size))[::-1]
-        copying = compare(partial(br.to_tensorflow, x), partial(thinc.api.xp2tensorflow, x))
-        yield f"reversed {size}x{size} -> tensorflow", "Thinc", *copying.cells()
+        copying = compare(partial(br.to_tensorflow, x), partial(tf.convert_to_tensor, x))
+        yield f"reversed {size}x{size} -> tensorflow", "tf.convert_to_tensor", *copying.cells()

@@ -1,7 +1,9 @@
-"""Tanh MLPs, as batch x width x layers."""
+"""Tanh MLPs, as batch x width x layers, and their training steps."""
 
 import numpy as np
 import torch
+
+import bridges as br
 
 SIZES = {"small": (32, 64, 3), "medium": (64, 256, 12), "large": (256, 1024, 3)}
 
@@ -30,3 +32,29 @@ def keras_mlp(size, keras):
     )
     model.set_weights([array for matrix in matrices(size) for array in (matrix, np.zeros(width))])
     return model
+
+
+def wrapped_step(raw, x):
+    model = br.wrap(raw)
+    optimizer = br.Adam(model, lr=1e-5)
+
+    def step():
+        y, backward = model.forward(x)
+        backward(y - x, inputs=False)
+        optimizer.step()
+        return y
+
+    return step
+
+
+def torch_step(module, x):
+    optimizer = torch.optim.Adam(module.parameters(), lr=1e-5, fused=True)
+
+    def step():
+        y = module(x)
+        y.backward(y.detach() - x)
+        optimizer.step()
+        optimizer.zero_grad()
+        return y.detach()
+
+    return step

@@ -2,8 +2,10 @@
 
 import statistics
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+from bridges.text import format_table
 
 Row = tuple[str, ...]
 
@@ -30,3 +32,11 @@ def compare(
     times = [[timer.timeit(n) / n * 1e6 for timer, n in zip(timers, counts)] for _ in range(rounds)]
     low, median, high = statistics.quantiles([theirs / ours for ours, theirs in times], n=4)
     return Comparison(*(statistics.median(column) for column in zip(*times)), median, (low, high))
+
+
+def print_table(title: str, rows: Iterable[Row]) -> None:
+    print(
+        format_table((title, "against", "ours, us", "theirs, us", "speed-up (quartiles)"), rows),
+        end="\n\n",
+        flush=True,
+    )

@@ -10,21 +10,8 @@ import thinc.api
 import torch
 
 import bridges as br
-from benchmarks.networks import SIZES, batch, keras_mlp, torch_mlp
+from benchmarks.networks import SIZES, batch, keras_mlp, torch_mlp, torch_step, wrapped_step
 from benchmarks.timing import Row, compare
-
-
-def our_step(raw, x):
-    model = br.wrap(raw)
-    optimizer = br.Adam(model, lr=1e-5)
-
-    def step():
-        y, backward = model.forward(x)
-        backward(y - x, inputs=False)
-        optimizer.step()
-        return y
-
-    return step
 
 
 def thinc_step(model, x):
@@ -37,19 +24,6 @@ def thinc_step(model, x):
         )  # it needs aligned arrays
         model.finish_update(optimizer)
         return y
-
-    return step
-
-
-def torch_step(module, x):
-    optimizer = torch.optim.Adam(module.parameters(), lr=1e-5, fused=True)
-
-    def step():
-        y = module(x)
-        y.backward(y.detach() - x)
-        optimizer.step()
-        optimizer.zero_grad()
-        return y.detach()
 
     return step
 
@@ -86,6 +60,6 @@ def run() -> Iterator[Row]:
                 keras_step(keras_mlp(size, keras), tf.constant(x)),
             ),
         ):
-            ours = our_step(raw, x)
+            ours = wrapped_step(raw, x)
             np.testing.assert_allclose(ours(), theirs(), atol=1e-4)
             yield f"{kind} step, {size}", peer, *compare(ours, theirs, seconds=0.1).cells()

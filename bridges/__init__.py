@@ -31,6 +31,7 @@ from bridges.models.checkpoints import load, save
 from bridges.models.combinators import chain, frozen, select, unpack, with_cpu, with_device
 from bridges.models.custom import custom
 from bridges.models.derivatives import ArgsKwargs
+from bridges.models.hosting import as_jax, as_keras, as_thinc, as_torch
 from bridges.models.model import Model
 from bridges.models.optimizers import SGD, Adam, AdamW
 from bridges.models.padding import with_padded
@@ -44,7 +45,8 @@ __all__ = [
     "SGD", "Adam", "AdamW", "ArgsKwargs", "ArgumentError", "Arrays", "BackwardError", "BridgesError",
     "CheckpointError", "CopyRequiredError", "DeviceError", "Framework", "MissingFrameworkError", "Model",
     "NestingError", "NotAModelError", "OutOfRangeError", "Padded", "Ragged", "Shim", "Transfer", "TransferLog",
-    "UnsupportedArrayError", "UnsupportedOperationError", "add", "chain", "concatenate", "convert", "custom",
+    "UnsupportedArrayError", "UnsupportedOperationError", "add", "as_jax", "as_keras", "as_thinc", "as_torch",
+    "chain", "concatenate", "convert", "custom",
     "empty", "fork", "frozen", "gpu_available", "load", "parallel", "profile", "record_transfers",
     "register_framework", "residual", "save", "seed", "select", "share_gpu_memory", "to_cupy", "to_jax",
     "to_numpy", "to_paddle", "to_tensorflow", "to_torch", "unpack", "with_cpu", "with_device", "with_padded",

@@ -39,6 +39,7 @@ class Arrays:
         strides: The layouts that it can share: any, those with no negative stride, transposes of a
             compact array, or only row-major ones.
         takes_stream: Whether its import passes a CUDA stream to the producer.
+        is_one_object_a_buffer: Whether two of its array objects never share memory.
         is_holder: Whether its objects only hold another framework's array, which `plain` returns.
     """
 
@@ -55,6 +56,7 @@ class Arrays:
     strides: Literal["any", "forward", "permuted", "compact"] = "compact"
     takes_stream = True
     is_holder = False
+    is_one_object_a_buffer = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         from bridges.arrays.registry import arrays_named  # it needs this module
@@ -86,6 +88,9 @@ class Arrays:
 
     def device(self, x: Array) -> str:
         return "cpu"
+
+    def address(self, x: Array) -> int:
+        return dlpack.start_of(self.capsule(x))
 
     def nbytes(self, x: Array) -> int:
         return math.prod(map(int, x.shape)) * self.dtype(x).itemsize

@@ -93,7 +93,7 @@ class Model:
             inputs: Whether to differentiate by the inputs, or one flag for each of their leaves.
         """
         run = Run(training, [])
-        run.replayable = True
+        run.replayable, run.is_pure = True, state is not None
         run.random = None if key is None else np.random.default_rng(key)
         weights = self.weights()
         run.wanted = None if wanted is None else {weights[name] for name in wanted}

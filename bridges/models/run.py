@@ -21,6 +21,7 @@ class Run:
         wanted: The weights to differentiate by, or None for all that are trainable.
         random: Gives each stage its seed, if the pass has a key.
         replayable: Whether stages must keep what a second derivative needs.
+        is_pure: Whether the caller relies on the pass being repeatable.
         device: Where stages with no device of their own compute.
         caller: The framework of the first array argument.
         padded: Whether masks mark padding that `with_padded` has added.
@@ -33,7 +34,7 @@ class Run:
     shapes: dict[str, Any] | None = None
     device: str | None = None
     caller: Arrays | None = None
-    replayable = frozen = padded = False
+    replayable = is_pure = frozen = padded = False
     path = ""
 
     def __init__(self, training: bool, tape: Tape | None) -> None:

@@ -222,7 +222,7 @@ class Shim(Model):
                     mode = mode._replace(
                         regularizers=tuple(r for r in regularizers if r not in run.regularized)
                     )
-        keyed = run.random is not None
+        keyed = run.is_pure
         call = Call(
             leaves, structure, tracked, wanted, parameters, mode, device, writes, run.replayable, keyed
         )

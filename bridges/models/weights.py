@@ -1,5 +1,6 @@
 """One handle for each parameter or buffer, whatever its framework."""
 
+import math
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,7 +10,7 @@ from bridges.arrays.dtypes import DIFFERENTIABLE, DType
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.registry import arrays_of, resolve
 from bridges.errors import ArgumentError, BackwardError
-from bridges.models.values import Value
+from bridges.models.values import Value, to_host
 
 _handles: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -81,6 +82,14 @@ class Weight:
         if (constraint := getattr(self.switch, "constraint", None)) is not None:
             self.write(self.arrays.plain(constraint(self.read())))
 
+    @classmethod
+    def exchange(cls, weights: list[Any], arrays: list[Array]) -> list[Array]:
+        """Bind several weights at once, and return what they held."""
+        previous = [weight.read() for weight in weights]
+        for weight, array in zip(weights, arrays):
+            weight.bind(array)
+        return previous
+
     def densify(self, gradient: Array) -> Array:
         return gradient
 
@@ -125,18 +134,26 @@ class Sample:
     It compares a few entries of each: an optimizer's step moves nearly all of them.
     """
 
-    def __init__(self, weights: Iterable[Weight]) -> None:
-        self.weights = [weight for weight in weights if weight.is_parameter]
+    def __init__(self, weights: Iterable[Weight], parameters_only: bool = True) -> None:
+        self.weights = [weight for weight in weights if weight.is_parameter or not parameters_only]
         self.entries = self._take()
 
     def _take(self) -> list[bytes]:
-        arrays = [(weight.read(), weight) for weight in self.weights]
-        flat = [(w.arrays.view(x) if w.device == "cpu" else x).reshape(-1) for x, w in arrays]
-        return [x[:: x.size // 61 + 1].tobytes() for x in flat]
+        return [_some_entries(weight) for weight in self.weights]
+
+    def has_changed(self) -> bool:
+        return self._take() != self.entries
 
     def check(self) -> None:
-        if self._take() != self.entries:
+        if self.has_changed():
             raise stale_pass()
+
+
+def _some_entries(weight: Weight) -> bytes:
+    arrays, x, step = weight.arrays, weight.read(), math.prod(weight.shape) // 61 + 1
+    if weight.device == "cpu":
+        return arrays.view(x).flat[::step].tobytes()
+    return bytes(to_host(Value(arrays.xp.reshape(x, (-1,))[::step], arrays)).tobytes())
 
 
 def stale_pass() -> BackwardError:

@@ -56,6 +56,7 @@ class JaxArrays(Arrays):
     alignment = ALIGNMENT
     device_alignment = 16
     strides = "permuted"
+    is_one_object_a_buffer = True
 
     def owns(self, cls: type) -> bool:
         is_sparse = cls.__module__.startswith("jax.experimental.sparse") and hasattr(cls, "todense")
@@ -98,6 +99,9 @@ class JaxArrays(Arrays):
         if platform == "cpu" or x.sharding.memory_kind != "device":
             return "cpu"
         return _name_of(x.sharding) if platform in ("cuda", "gpu") else platform
+
+    def address(self, x: Array) -> int:
+        return int(x.unsafe_buffer_pointer())
 
     def narrowed(self, dtype: DType) -> DType:
         return jax.dtypes.canonicalize_dtype(dtype) if dtype in _STANDARD else dtype  # type: ignore[no-any-return]

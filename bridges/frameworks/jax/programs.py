@@ -41,7 +41,7 @@ def _is_inexact(x: Any) -> bool:
     return x is not None and bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
-def _conjugated(arrays: Sequence[Array | None]) -> list[Array | None]:
+def conjugated(arrays: Sequence[Array | None]) -> list[Array | None]:
     """JAX's complex gradients are the conjugates of the other frameworks'."""
     return [jnp.conj(x) if x is not None and x.dtype.kind == "c" else x for x in arrays]
 
@@ -67,7 +67,7 @@ class Function:
                     return [y for y, flag in zip(results, given) if flag]
 
                 pull = jax.vjp(outputs, [primals[index] for index in chosen])[1]
-                found = iter(_conjugated(pull(_conjugated(cotangents))[0]))
+                found = iter(conjugated(pull(conjugated(cotangents))[0]))
                 return [next(found) if flag else None for flag in wanted]
 
             sources = [*self.sources, *range(count, count + len(given))]
@@ -137,8 +137,8 @@ class Program:
         self, held: tuple[Layout, list[Array]], cotangents: list[Array], wanted: Flags
     ) -> Gradients:
         layout, residuals = held
-        [gradients] = layout.vjp.unflatten(residuals)(_conjugated(cotangents))
-        return _conjugated([gradient if flag else None for gradient, flag in zip(gradients, wanted)])
+        [gradients] = layout.vjp.unflatten(residuals)(conjugated(cotangents))
+        return conjugated([gradient if flag else None for gradient, flag in zip(gradients, wanted)])
 
 
 class RecomputingPullback(Pullback):

@@ -1,7 +1,7 @@
 """Keras 3's layers and models, on any backend."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, Self
@@ -21,7 +21,17 @@ from bridges.models.guest import Guest, Inputs, Mode, Outputs
 from bridges.models.weights import Weight
 
 _UNCOMPILED = {"compiled": False} | dict.fromkeys(
-    ["train_function", "test_function", "predict_function", "optimizer", "loss", "history", "_compile_loss", "_compile_metrics", "_compile_config"]
+    [
+        "train_function",
+        "test_function",
+        "predict_function",
+        "optimizer",
+        "loss",
+        "history",
+        "_compile_loss",
+        "_compile_metrics",
+        "_compile_config",
+    ]
 )
 
 
@@ -32,6 +42,15 @@ class KerasGuest(LayerGuest):
 
     def is_part(self, node: Any) -> bool:
         return weights.is_part(node)
+
+    def named_parts(self, node: Any) -> Mapping[str, Any]:
+        # On torch, layers that are attributes are kept in this table.
+        held = {
+            name.lstrip("_"): part
+            for name, part in vars(node).get("_modules", {}).items()
+            if self.is_layer(part)
+        }
+        return {**super().named_parts(node), **held}
 
     def find_weights(self) -> dict[str, Weight]:
         super().find_weights()

@@ -68,6 +68,10 @@ class LayerGuest(WatchedGuest):
         return self.is_layer(node) or isinstance(node, self.library.regularizers.Regularizer)
 
     def named_parts(self, node: Any) -> Mapping[str, Any]:
+        return self.graph_layers(node)
+
+    def graph_layers(self, node: Any) -> Mapping[str, Any]:
+        """The layers of a Sequential or Functional model, by position."""
         if not isinstance(node, self.library.Sequential) and type(node).__name__ != "Functional":
             return {}
         layers = (layer for layer in node.layers if not isinstance(layer, self.library.layers.InputLayer))
@@ -130,7 +134,7 @@ class LayerGuest(WatchedGuest):
 
     def _honours_masks(self, layer: Any) -> bool:
         kinds = self.library.layers
-        if inner := self.named_parts(layer):
+        if inner := self.graph_layers(layer):
             steps = getattr(layer, "operations", None) if type(layer).__name__ == "Functional" else None
             return all(map(self.is_layer, steps or ())) and all(map(self._honours_masks, inner.values()))
         if isinstance(layer, kinds.RNN):

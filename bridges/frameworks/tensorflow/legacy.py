@@ -53,7 +53,7 @@ class LegacyKerasGuest(LayerGuest):
         )
 
     def clone(self, memo: dict[int, Any]) -> "LegacyKerasGuest":
-        if not self.named_parts(self.owner):
+        if not self.graph_layers(self.owner):
             raise UnsupportedOperationError(
                 "of tf_keras models, only Sequential and Functional ones can be copied"
             )

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from bridges.arrays.framework import Array, Arrays
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name
-from bridges.frameworks.tensorflow.tracing import call_concrete, concrete
+from bridges.frameworks.tensorflow.functions import call_concrete, concrete
 from bridges.frameworks.tensorflow.weights import TensorFlowWeight
 from bridges.models.rules import AdamRule, Rule, descent_gradient
 from bridges.models.traces import MAX_KEPT

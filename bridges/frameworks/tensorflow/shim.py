@@ -88,19 +88,27 @@ class TensorFlowShim(Shim):
         )
         if self.traces.count != traces and len(self.guest.weights()) > known:
             return None
-        if trace is None:
-            result = eager.record(self.guest, call, call.leaves)
-        elif call.keyed and trace.uses_global_generator:
+        if call.keyed and call.mode.training and self._draws_globally(trace, call, state):
             raise UnsupportedOperationError(
-                f"{self.name} draws from TensorFlow's global generator, which cannot follow a key. "
+                f"{self.name} draws from TensorFlow's global generator, so its pass cannot be repeated. "
                 "Use Keras 3's random layers, or tf.random.stateless_* with a seed as an input"
             )
-        else:
-            result = trace(tensors)
+        result = eager.record(self.guest, call, call.leaves) if trace is None else trace(tensors)
         if result.pullback is None or not call.replayable:
             return result
         replayable = _Replayable(result.pullback, self.guest, call, state, list(result.leaves))
         return result._replace(pullback=replayable)
+
+    def _draws_globally(self, trace: Trace | None, call: Call, state: dict[Weight, Array]) -> bool:
+        if trace is not None:
+            return trace.uses_global_generator
+        trials = []
+        for _ in range(2):
+            with bound(state):
+                trials.append(
+                    eager.record(self.guest, call._replace(tracked=[], weights=[]), call.leaves).leaves
+                )
+        return not _same_outputs(*trials)
 
     def _find_trace(self, call: Call, positions: list[int], tensors: list[Array]) -> Trace | None:
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
@@ -143,6 +151,10 @@ def _common_shape(first: tuple[int | None, ...], second: tuple[int | None, ...])
     return tuple(size if size == other else None for size, other in zip(first, second))
 
 
+def _same_outputs(first: list[Any], second: list[Any]) -> bool:
+    return all(same_results(np.asarray(a), np.asarray(b)) for a, b in zip(first, second) if eager.is_float(a))
+
+
 class _Replayable(Pullback):
     """Gets higher derivatives by running the pass again under several tapes, from the state that it had."""
 
@@ -160,12 +172,11 @@ class _Replayable(Pullback):
     def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
         with bound(self.state):
             outputs, _, pullback = eager.record(self.guest, self.call, self.call.leaves, self.TAPES)
-        for before, now in zip(self.outputs, outputs):
-            if eager.is_float(before) and not same_results(before.numpy(), now.numpy()):
-                raise UnsupportedOperationError(
-                    "a second derivative runs this stage again, and that gave other outputs: its weights have "
-                    "changed, or it draws from TensorFlow's global generator. Use Keras 3's random layers"
-                )
+        if not _same_outputs(self.outputs, outputs):
+            raise UnsupportedOperationError(
+                "a second derivative runs this stage again, and that gave other outputs: its weights "
+                "have changed, or it draws from TensorFlow's global generator. Use Keras 3's random layers"
+            )
         assert pullback is not None
         return pullback.differentiate(cotangents, wanted)
 

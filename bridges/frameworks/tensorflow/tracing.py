@@ -13,6 +13,7 @@ import tensorflow as tf
 from bridges.arrays.framework import Array
 from bridges.frameworks.tensorflow import eager
 from bridges.frameworks.tensorflow.arrays import ARRAYS
+from bridges.frameworks.tensorflow.functions import call_concrete, concrete
 from bridges.models.guest import Guest
 from bridges.models.shim import Call, Result
 from bridges.models.tape import Gradients, Pullback
@@ -20,15 +21,6 @@ from bridges.models.traces import static_key
 
 Shapes = tuple[tuple[int | None, ...], ...]
 Flags = tuple[bool, ...]
-
-
-def concrete(function: Any, specs: Sequence[Any]) -> Any:
-    return tf.function(function, autograph=False).get_concrete_function(*specs)
-
-
-def call_concrete(function: Any, arguments: Sequence[Array], captures: Sequence[Array]) -> Sequence[Array]:
-    """Several times as fast as `function(*arguments)`, which matches the arguments to the signature anew."""
-    return function.inference_fn.call_flat(*arguments, *captures)  # type: ignore[no-any-return]
 
 
 class _Backward:

@@ -3,9 +3,12 @@
 import functools
 from typing import Any
 
+import tensorflow as tf
+
 from bridges.arrays.dtypes import DIFFERENTIABLE, DType
 from bridges.arrays.framework import Array
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_of
+from bridges.frameworks.tensorflow.functions import call_concrete, concrete
 from bridges.models.weights import Weight
 
 
@@ -13,6 +16,7 @@ class TensorFlowWeight(Weight):
     """A read shares the variable's buffer. While it is held, TensorFlow writes to a new one."""
 
     arrays = ARRAYS
+    _exchange: tuple[list[Weight], Any] | None = None
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
@@ -40,6 +44,23 @@ class TensorFlowWeight(Weight):
 
     def bind(self, array: Array) -> None:
         self.holder.assign(array, read_value=False)
+
+    @classmethod
+    def exchange(cls, weights: list[Any], arrays: list[Array]) -> list[Array]:
+        """One call of a graph costs as much as two or three eager operations."""
+        first = weights[0]
+        if first._exchange is None or first._exchange[0] != weights[1:]:
+            variables = [weight.holder for weight in weights]
+
+            def exchange(*arrays: Array) -> list[Array]:
+                previous = [variable.value() for variable in variables]
+                for variable, array in zip(variables, arrays):
+                    variable.assign(array, read_value=False)
+                return previous
+
+            first._exchange = weights[1:], concrete(exchange, list(map(tf.TensorSpec.from_tensor, arrays)))
+        function = first._exchange[1]
+        return list(call_concrete(function, arrays, function.captured_inputs))
 
 
 def weight_for_variable(variable: Any) -> Weight:

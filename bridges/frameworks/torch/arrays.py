@@ -92,6 +92,9 @@ class TorchArrays(Arrays):
             return "lazy conjugation or negation"
         return None if x.data_ptr() else "zeros that have no memory"
 
+    def address(self, x: Array) -> int:
+        return int(x.data_ptr())
+
     def is_special(self, x: Any) -> bool:
         return bool(x.layout is not _strided or x.is_nested or x.is_quantized)
 

@@ -1,6 +1,7 @@
 """torch's non-public entry points, each with the public route behind it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -22,3 +23,27 @@ def _public_raw_stream(index: int) -> int:
 
 
 raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_raw_stream)
+
+
+# What a host must know about the autograd call that it is in. None of it has a public form.
+
+is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def needed_inputs(ctx: Any, inputs: Sequence[Any]) -> tuple[bool, ...]:
+    """Which of a function's tensor inputs this backward call needs a gradient for."""
+    nodes = iter(ctx.next_functions)
+    edges = [next(nodes)[0] if torch.is_tensor(tensor) else None for tensor in inputs]
+    return tuple(node is not None and _will_run(node) for node in edges)
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # it cannot tell for a leaf that `autograd.grad` was asked for
+        return True

@@ -1,0 +1,185 @@
+"""Any model as a Keras layer.
+
+On torch, the layer holds `as_torch` of the model. On TensorFlow and JAX, whose variables move to new
+memory when they are written, it has variables of its own: each call runs on their values, and each
+assignment is passed on to the model.
+"""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.backend.common.stateless_scope import in_stateless_scope  # it has no public form
+
+from bridges.arrays import trees
+from bridges.arrays.convert import to_numpy
+from bridges.arrays.dtypes import parse_dtype
+from bridges.arrays.registry import arrays_named, framework_named
+from bridges.errors import BackwardError
+from bridges.models.hosting import Invocation, Spec, split_call, lock_of, unbuilt_stage
+from bridges.models.model import Model
+from bridges.models.traces import MAX_KEPT
+from bridges.models.weights import Sample, Weight
+
+
+def _backend() -> Any:
+    return framework_named(keras.backend.backend()).load("host")
+
+
+class _Mirror(keras.Variable):
+    weight: Any = None
+
+    def __init__(self, name: str, weight: Weight, trainable: bool, lock: Any) -> None:
+        values = to_numpy(weight.read(), copy=True)
+        dtype = arrays_named(keras.backend.backend()).narrowed(values.dtype)
+        super().__init__(
+            values.astype(dtype), dtype=dtype.name, trainable=trainable, name=name.replace("/", "_")
+        )
+        self.lock = lock
+        self.weight, self.sample = weight, Sample([weight], parameters_only=False)
+        if trainable:  # optimizers write to the backend's variable, but `assign` a constraint's result
+            self.constraint = keras.ops.convert_to_tensor
+
+    @property
+    def value(self) -> Any:
+        # On JAX, `fit` and `predict` read each variable first, outside their compiled functions.
+        if self.weight is not None and keras.backend.backend() == "jax" and not in_stateless_scope():
+            self.take_over()
+        return super().value
+
+    def assign(self, value: Any) -> Any:
+        result = super().assign(value)
+        if self.weight is not None and not in_stateless_scope():
+            _backend().with_value(self._pass_on, super().value)
+        return result
+
+    def _pass_on(self, value: Any) -> None:
+        with self.lock:
+            self.weight.write(self.weight.fit(self.name, value, "Keras may reuse its memory"))
+            self.sample = Sample([self.weight], parameters_only=False)
+
+    def take_over(self) -> None:
+        """Follow a change that was made to the model itself."""
+        with self.lock:
+            values = to_numpy(self.weight.read(), copy=True) if self.sample.has_changed() else None
+        if values is not None:
+            self.assign(values)
+
+
+class _CheckedInvocation(Invocation):
+    mirrors: tuple[_Mirror, ...] = ()
+
+    def evaluate(self, arrays: Any, wanted: Any) -> Any:
+        with lock_of(self.model):
+            if any(mirror.sample.has_changed() for mirror in self.mirrors):
+                raise BackwardError(
+                    "the hosted model's weights were changed outside Keras, which a compiled function cannot "
+                    "follow. Call layer.refresh() after such a change"
+                )
+            return super().evaluate(arrays, wanted)
+
+
+class KerasHost(keras.Layer):
+    """A `bridges.Model` as a layer. Shapes come from a call on ones."""
+
+    def __init__(self, model: Model, **options: Any) -> None:
+        super().__init__(**{"autocast": False} | options)
+        self._allow_non_tensor_positional_args = True
+        self._convert_input_args = False  # the model gets its arguments as they were written
+        # XLA cannot compile TensorFlow's callbacks, so Keras must not pick it. JAX's are fine.
+        self.supports_jit = keras.backend.backend() == "jax"
+        self.guest = model
+        self.generator = keras.random.SeedGenerator()
+        self.mirrors: dict[str, Any] | None = None
+        if not unbuilt_stage(model):
+            self._adopt_weights()
+
+    def _adopt_weights(self) -> None:
+        self._tracker.unlock()
+        if keras.backend.backend() == "torch":
+            self.module, self.mirrors = _backend().TorchHost(self.guest), {}
+        else:
+            trainable = self.guest.trainable_weights()
+            weights = {name: weight for name, weight in self.guest.weights().items() if not weight.is_seed}
+            self.mirrors = {
+                name: _Mirror(name, weight, weight in trainable, lock_of(self.guest))
+                for name, weight in weights.items()
+            }
+        self.built = True
+
+    def refresh(self) -> None:
+        """Take over changes that were made to the model itself. An eager call does so by itself."""
+        for mirror in (self.mirrors or {}).values():
+            mirror.take_over()
+
+    def _prepare(
+        self, args: Any, kwargs: Any, training: bool
+    ) -> tuple[Invocation, list[Any], list[Spec | None]]:
+        """The step for a call, its input arrays, and the shapes of its results."""
+        structure, constants, positions, inputs = split_call(args, kwargs)
+        specs = [Spec(tuple(x.shape), parse_dtype(keras.backend.standardize_dtype(x.dtype))) for x in inputs]
+        key = [Spec((2,), np.dtype("int32"))]
+        if self.mirrors is None:
+            _backend().outside_traces(
+                Invocation(self.guest, structure, constants, positions, [], None, False).infer, [*specs, None]
+            )
+            _backend().outside_traces(self._adopt_weights)
+        mirrors = dict(self.mirrors or {})
+        params = [name for name, mirror in mirrors.items() if mirror.weight.is_parameter]
+        state = [name for name in mirrors if name not in params]
+        step = _CheckedInvocation(self.guest, structure, constants, positions, params, state, training)
+        signature = structure, tuple(map(repr, constants)), tuple(specs), training
+        known = vars(self).setdefault("_shapes", {})
+        if signature not in known:
+            if len(known) >= MAX_KEPT:
+                known.clear()
+            shapes = _backend().outside_traces(step.infer, specs + [None] * len(mirrors) + key)
+            known[signature] = shapes, step.outputs
+        shapes, step.outputs = known[signature]
+        step.mirrors = tuple(mirrors.values())
+        return step, inputs, shapes
+
+    def compute_output_spec(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        step, _, shapes = self._prepare(args, kwargs, False)
+        return step.rebuild([spec and keras.KerasTensor(spec.shape, spec.dtype.name) for spec in shapes])[0]
+
+    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        training = bool(training and self.trainable)  # as for a frozen BatchNormalization
+        return _backend().as_written(self._call)(args, kwargs, training)
+
+    def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
+        args, kwargs = trees.map_leaves(_as_tensor, (args, kwargs))
+        if keras.backend.backend() == "torch":
+            return self._call_module(args, kwargs, training)
+        step, inputs, shapes = self._prepare(args, kwargs, training)
+        if _backend().is_eager(inputs) and not in_stateless_scope():
+            self.refresh()
+        mirrors = self.mirrors or {}
+        values = [keras.ops.convert_to_tensor(mirrors[name]) for name in (*step.params, *(step.state or ()))]
+        key = self.generator.next() if training else keras.ops.zeros(2, "int32")
+        y, penalty, state = step.rebuild(_backend().call_step(step, [*inputs, *values, key], shapes))
+        for name, value in state.items() if training else ():
+            mirrors[name].assign(keras.ops.stop_gradient(value))
+        if penalty is not None:
+            self.add_loss(penalty)
+        return y
+
+    def _call_module(self, args: Any, kwargs: Any, training: bool) -> Any:
+        if any(getattr(leaf, "is_meta", False) for leaf in trees.flatten((args, kwargs))[0]):
+            step, _, shapes = self._prepare(args, kwargs, False)  # Keras is only after the shapes
+            return step.rebuild([spec and keras.ops.zeros(spec.shape, spec.dtype.name) for spec in shapes])[0]
+        if self.mirrors is None:
+            self._prepare(args, kwargs, False)
+        host = self.module.module.train(training)
+        y = host(*args, **kwargs)
+        if host.penalty.requires_grad or host.penalty:
+            self.add_loss(host.penalty)
+        return y
+
+
+def _as_tensor(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return keras.ops.convert_to_tensor(
+            leaf, "float32" if leaf.dtype == "float64" and keras.backend.floatx() != "float64" else None
+        )
+    return leaf
