@@ -1,4 +1,4 @@
-"""`python -m benchmarks [arrays] [training]`"""
+"""`python -m benchmarks [arrays] [training] [hosts]`"""
 
 import importlib
 import os
@@ -14,5 +14,5 @@ thinc.api.enable_tensorflow()
 for module in (thinc.util, thinc.shims.tensorflow, thinc.layers.tensorflowwrapper):
     module.tf, module.has_tensorflow = thinc.compat.tensorflow, True
 
-for name in sys.argv[1:] or ["arrays", "training"]:
+for name in sys.argv[1:] or ["arrays", "training", "hosts"]:
     print_table(name, importlib.import_module(f"benchmarks.{name}").run())

@@ -69,3 +69,9 @@ def test_the_report_tries_each_pair():
 def test_known_clashes():
     assert "triton" in known_clashes({"triton": "3.6", "tensorflow": "2.21.0"})[0]
     assert known_clashes({"triton": "3.6", "tensorflow": "2.22.1"}) == []
+
+
+@pytest.mark.parametrize("example", ["keras_in_lightning", "torch_in_fit", "torch_in_jax"])
+def test_hosted_examples_train_the_original_model(example):
+    output = run_python(f"import runpy; runpy.run_path({str(ROOT / 'examples' / example)!r} + '.py')").stdout
+    assert float(re.search(r"error of the .*: ([\d.]+)", output)[1]) < 0.1  # it starts near 1

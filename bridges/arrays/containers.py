@@ -19,7 +19,7 @@ from bridges.errors import NestingError
 class _Shell:
     """A container without its items."""
 
-    cls: type
+    cls: Any
     keys: tuple[Any, ...]
     attributes: dict[str, Any]
     mirrored: tuple[str, ...] = ()  # attributes that repeat the item of the same name
@@ -45,7 +45,7 @@ def register(cls: type, namespace: str) -> None:
         split, join, entry = _split_sequence, _join_sequence, optree.SequenceEntry
     else:
         split, join, entry = _split_dataclass, _join_dataclass, optree.GetAttrEntry
-    optree.register_pytree_node(cls, split, join, path_entry_type=entry, namespace=namespace)  # type: ignore[call-overload]
+    optree.register_pytree_node(cls, split, join, path_entry_type=entry, namespace=namespace)  # type: ignore[arg-type]
 
 
 def _attributes(node: Any, without: Iterable[Any] = ()) -> dict[str, Any]:

@@ -60,13 +60,13 @@ def _convert(x: Any, target: Arrays, copy: bool | None, device: Any, dtype: Any)
     reason, may_copy = "copy=True" if copy else None, copy is None or bool(copy)
 
     def convert_leaf(leaf: Any) -> Any:
+        if quick and (shared := routes.get(type(leaf), no_route)(leaf)) is not None:
+            return shared
         source = arrays_of(leaf)
         if source is None:
             return leaf
         if type(leaf) not in routes:
             routes[type(leaf)] = find_route(type(leaf), source, target)
-        if quick and (shared := routes[type(leaf)](leaf)) is not None:
-            return shared
         plain, source = resolve(leaf, source)
         if source is target:
             plain = source.without_history(plain)

@@ -39,7 +39,8 @@ _REMEDIES |= {"S": _REMEDIES["U"], "T": _REMEDIES["U"], "m": _REMEDIES["M"]}
 def parse_dtype(dtype: Any) -> DType:
     """Read a name, a Python or NumPy type, or any framework's dtype object."""
     try:
-        return np.dtype(dtype).newbyteorder("=")
+        parsed: DType = np.dtype(dtype).newbyteorder("=")
+        return parsed
     except (TypeError, ValueError):
         name = getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
     try:

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +15,8 @@ HostArray: TypeAlias = np.ndarray[Any, Any]
 # TensorFlow aborts, and JAX silently copies, below this.
 ALIGNMENT = 64
 
-_addressof, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+_addressof = ctypes.addressof
+_first_byte: Callable[[Any], Any] = ctypes.c_char.from_buffer
 
 
 def empty(shape: int | Sequence[int], dtype: Any = "float32") -> HostArray:

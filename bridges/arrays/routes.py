@@ -1,12 +1,13 @@
 """Faster routes for ordinary arrays, chosen once for each array type and target.
 
-A route shares the array or returns None, and `crossing` then decides. Routes never copy, cast or move.
+A route shares the array or returns None, and `crossing` then decides. Routes never cast or move.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.memory import allocate
 from bridges.arrays.ordering import share_on_gpu
 
 Route = Callable[[Any], Array | None]
@@ -57,6 +58,16 @@ def _host_route(cls: type, source: Arrays, target: Arrays) -> Route:
         return None if view is None else share(view)
 
     return by_view
+
+
+def copy_on_host(x: Array, source: Arrays, target: Arrays) -> Array | None:
+    """An independent copy of an ordinary, plain, row-major array, or None."""
+    view = source.quick_view(x)
+    if view is None or not view.flags.c_contiguous:
+        return None
+    out = allocate(view.shape, view.dtype)  # aligned for every target, since the copy may cross again
+    out[...] = view
+    return target.quick_share(out)
 
 
 def no_route(x: Any) -> None:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 import optree
 
@@ -11,7 +11,17 @@ from bridges.arrays import containers
 from bridges.arrays.registry import arrays_of
 from bridges.errors import NestingError
 
-Structure: TypeAlias = optree.PyTreeSpec
+
+class Structure(Protocol):
+    """What is used of optree's `PyTreeSpec`. It can be hashed and compared."""
+
+    @property
+    def num_leaves(self) -> int: ...
+    def __hash__(self) -> int: ...
+    def unflatten(self, leaves: Iterable[Any]) -> Any: ...
+    def paths(self) -> list[tuple[Any, ...]]: ...
+    def accessors(self) -> list[optree.PyTreeAccessor]: ...
+
 
 MAX_DEPTH = optree.MAX_RECURSION_DEPTH
 NAMESPACE = "bridges"

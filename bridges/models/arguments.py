@@ -12,7 +12,7 @@ def parse_no_grad(no_grad: str | int | Collection[str | int]) -> frozenset[str |
     names = list(no_grad) if isinstance(no_grad, Collection) and not isinstance(no_grad, str) else [no_grad]
     if not all(type(name) in (str, int) for name in names):
         raise ArgumentError(f"no_grad takes names and positions of arguments, not {no_grad!r}")
-    return frozenset(names)  # type: ignore[arg-type]
+    return frozenset(names)
 
 
 def barred_leaves(

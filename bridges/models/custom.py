@@ -12,7 +12,7 @@ from bridges.models.model import Args, Kwargs, Model
 from bridges.models.run import Run
 from bridges.models.stages import stage_scope
 from bridges.models.tape import ALWAYS, Gradients, Pullback, Record
-from bridges.models.values import Slot, Value, as_value
+from bridges.models.values import Slot, Value, as_value, slot_of
 
 
 class _CustomPullback(Pullback):
@@ -91,13 +91,13 @@ class Custom(Model):
             raise ArgumentError(f"{self.name} must return (y, backward), not a {type(result).__name__}")
         leaves, outputs = trees.flatten(result[0])
         leaves = [as_value(leaf) for leaf in leaves]  # borrowed: the function may reuse its buffers
-        sources = [leaf.slot if type(leaf) is Value else None for leaf in values]
+        sources = list(map(slot_of, values))
         if run.tape is not None and (self.uses or any(sources)):
             expected = [Slot(leaf) if type(leaf) is Value and leaf.slot else None for leaf in values]
             for leaf in leaves:
                 if type(leaf) is Value:
                     leaf.track()
-            slots = [leaf.slot if type(leaf) is Value else None for leaf in leaves]
+            slots = list(map(slot_of, leaves))
             pullback = _CustomPullback(result[1], (expected, inputs), (slots, outputs))
             run.tape.append(Record([*sources, ALWAYS] if self.uses else sources, slots, pullback, label))
         return outputs.unflatten(leaves)

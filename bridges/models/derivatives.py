@@ -10,7 +10,7 @@ from bridges.errors import BackwardError
 from bridges.models.cotangents import OMITTED, seed_for, seeds_for
 from bridges.models.stages import Watcher
 from bridges.models.tape import Tape, backpropagate
-from bridges.models.values import Slot, Value, to_host
+from bridges.models.values import Slot, Value, slot_of, to_host
 from bridges.models.weights import Weight, bound
 
 
@@ -51,7 +51,7 @@ class Derivative:
         ]
         extended = list(self.tape)
         gradients = self.pull_seeds(seeds, wanted, True, extended)
-        results = [gradient and gradient.slot for gradient in gradients]
+        results = list(map(slot_of, gradients))
         return gradients, Derivative(extended, [*self.sources, *given], results, self.params)
 
     def pull_seeds(

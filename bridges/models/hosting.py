@@ -117,7 +117,7 @@ class Invocation(Step):
     def infer(self, specs: Sequence[Spec | None]) -> list[Spec | None]:
         """The shapes of the results, from a call on ones. An open axis is tried at two sizes."""
         is_open = any(None in spec.shape for spec in specs if spec)
-        trials = []
+        trials: list[list[Any]] = []
         for batch, other in ((2, 32), (3, 48))[: 1 + is_open]:
             arrays = [
                 spec

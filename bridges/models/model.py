@@ -17,7 +17,7 @@ from bridges.errors import BridgesError
 from bridges.models import ops
 from bridges.models.derivatives import ArgsKwargs, Backward, Derivative, Vjp
 from bridges.models.run import Run
-from bridges.models.values import Place, Slot, Value, as_value
+from bridges.models.values import Place, Slot, Value, as_value, slot_of
 from bridges.models.weights import Weight, bound, match
 from bridges.text import format_table
 
@@ -122,9 +122,7 @@ class Model:
         results = [_result_slot(leaf) for leaf in outputs]
         used = (source for record in run.tape for source in record.sources if isinstance(source, Weight))
         weights = list(dict.fromkeys(used))
-        derivative = Derivative(
-            run.tape, sources + weights, [*results, penalty and penalty.slot], params or {}
-        )
+        derivative = Derivative(run.tape, sources + weights, [*results, slot_of(penalty)], params or {})
         return _deliver(outputs, structure, home), penalty, Vjp(derivative, inputs, structure, weights)
 
     def _run(

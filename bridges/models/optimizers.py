@@ -60,14 +60,13 @@ class Optimizer:
         self.natives: dict[Shim, NativeOptimizer] = {
             shim: adopt_optimizer(shim.optimizer) for shim in shims if shim.optimizer is not None
         }
-        self._known = self._weights()  # a gradient lives as long as its weight's handle
 
     def step(self) -> bool:
         """Apply the gradients, then clear them. Returns False if a float16 overflow made it skip the step."""
         lr = self.lr(self.steps) if callable(self.lr) else self.lr
         if callable(self.lr):
             lr = _check(f"lr({self.steps})", float(lr))
-        weights = self._known = self._weights()
+        weights = self._weights()
         ready = [weight for weight in weights if weight.gradient is not None and weight.trainable]
         applied = self._clip(ready)
         if applied:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bridges.arrays.framework import Array, Arrays
 from bridges.errors import UnsupportedOperationError
 from bridges.models.stages import Watcher, stage_scope
-from bridges.models.values import Slot, Value
+from bridges.models.values import Slot, Value, slot_of
 
 Gradients = list[Array | None]
 
@@ -115,8 +115,8 @@ def _pull(
     if onto is not None:
         for value in filter(None, outgoing):
             value.track()
-        sources = [*record.sources, *(value and value.slot for value in incoming)]
-        onto.append(Record(sources, [value and value.slot for value in outgoing], second, record.stage))
+        sources = [*record.sources, *map(slot_of, incoming)]
+        onto.append(Record(sources, list(map(slot_of, outgoing)), second, record.stage))
     return outgoing
 
 

@@ -1,8 +1,9 @@
 """Applies an update rule to the weights of one framework."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from bridges.arrays.framework import Array, Arrays
@@ -21,7 +22,6 @@ class State:
     place: tuple[Any, ...]
     slots: dict[str, Weight]
     step: int = 0
-    cache: Any = field(default=None, repr=False)  # the updater's own
 
 
 class Updater:
@@ -57,7 +57,7 @@ class Updater:
             state.slots[name].bind(self.arrays.plain(array))
 
     def norm(self, gradients: list[Array]) -> float:
-        return float(self._squared_norm(gradients)) ** 0.5
+        return math.sqrt(self._squared_norm(gradients))
 
     @functools.cached_property
     def _squared_norm(self) -> Callable[[list[Array]], Any]:

@@ -11,7 +11,7 @@ from bridges.arrays.dtypes import DIFFERENTIABLE, DType, is_numeric
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import allocate
 from bridges.arrays.registry import arrays_named, arrays_of, resolve
-from bridges.arrays.routes import find_route
+from bridges.arrays.routes import copy_on_host, find_route
 from bridges.arrays.transfers import open_logs
 from bridges.errors import UnsupportedArrayError
 
@@ -83,16 +83,20 @@ class Value:
     ) -> Array:
         """The array in another place. `why` forces a copy."""
         array = self.array
-        if why is None and device == self.device and (dtype is None or dtype == self.dtype):
-            if arrays is self.arrays:
+        if device == self.device and (dtype is None or dtype == self.dtype):
+            if why is None and arrays is self.arrays:
                 return array
-            if not open_logs:
-                routes = routes_to(arrays.name)
-                if type(array) not in routes:
-                    routes[type(array)] = find_route(type(array), self.arrays, arrays)
-                if (shared := routes[type(array)](array)) is not None:
-                    return shared
+            if not open_logs and (result := self._by_shortcut(arrays, device, why is not None)) is not None:
+                return result
         return cross(array, self.arrays, arrays, device, dtype, why, checked=checked)
+
+    def _by_shortcut(self, arrays: Arrays, device: str, copy: bool) -> Array | None:
+        if copy:
+            return copy_on_host(self.array, self.arrays, arrays) if device == "cpu" else None
+        routes, cls = routes_to(arrays.name), type(self.array)
+        if cls not in routes:
+            routes[cls] = find_route(cls, self.arrays, arrays)
+        return routes[cls](self.array)
 
     def moved(self, arrays: Arrays, device: str, dtype: DType | None = None) -> "Value":
         array = self.to(arrays, device, dtype, checked=False)
@@ -131,6 +135,10 @@ class Value:
 class Place(NamedTuple):
     arrays: Arrays
     device: str
+
+
+def slot_of(leaf: object) -> Slot | None:
+    return leaf.slot if type(leaf) is Value else None
 
 
 def as_value(leaf: Any) -> Any:

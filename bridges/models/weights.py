@@ -31,7 +31,7 @@ class Weight:
     is_seed = False
     is_saved = True
     switch: Any = None
-    gradient: Array | None = None
+    gradient: Array = None
 
     @classmethod
     def of(cls, holder: Any, *key: Any) -> Self:

@@ -82,7 +82,7 @@ def test_state_dict_deepcopy_and_freezing(name):
     assert first.grad is None
     assert not torch.allclose(twin(X), y)
     assert torch.equal(module(X), y)
-    with pytest.raises(br.UnsupportedOperationError, match="cannot become torch.float64"):
+    with pytest.raises(br.UnsupportedOperationError, match=r"cannot become torch.float64"):
         module.double()
 
 

@@ -168,7 +168,7 @@ def test_the_wrong_optimizer_or_kind_of_file():
 def test_a_misfit_for_an_unbuilt_keras_model_is_raised_by_its_first_call():
     model = build("keras-subclass", call=False).model
     br.load(model, io.BytesIO(saved(build("keras-subclass").model)))
-    with pytest.raises(br.CheckpointError, match="'blocks.0.kernel' has shape"):
+    with pytest.raises(br.CheckpointError, match=r"'blocks.0.kernel' has shape"):
         model(data(2, 7))
 
 

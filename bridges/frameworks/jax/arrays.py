@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.extend.backend
@@ -43,7 +43,7 @@ def _is_on_host(x: Array) -> bool:
 
 
 @functools.cache
-def _is_nnx_variable(cls: type) -> bool:
+def _is_nnx_variable(cls: Any) -> bool:
     return any(base.__module__.startswith("flax.nnx") and base.__name__ == "Variable" for base in cls.__mro__)
 
 
@@ -60,13 +60,13 @@ class JaxArrays(Arrays):
 
     def owns(self, cls: type) -> bool:
         is_sparse = cls.__module__.startswith("jax.experimental.sparse") and hasattr(cls, "todense")
-        return super().owns(cls) or is_sparse or _is_nnx_variable(cls)
+        return super().owns(cls) or is_sparse or _is_nnx_variable(cast(Any, cls))
 
     def has_shortcuts(self, cls: type) -> bool:
         return cls.__module__.startswith("jaxlib")
 
     def plain(self, x: Any) -> Array:
-        if _is_nnx_variable(type(x)):
+        if _is_nnx_variable(cast(Any, type(x))):
             x = jnp.asarray(x.get_value())
         if isinstance(x, jax.core.Tracer):
             raise self.refuse(
@@ -104,7 +104,7 @@ class JaxArrays(Arrays):
         return int(x.unsafe_buffer_pointer())
 
     def narrowed(self, dtype: DType) -> DType:
-        return jax.dtypes.canonicalize_dtype(dtype) if dtype in _STANDARD else dtype  # type: ignore[no-any-return]
+        return jax.dtypes.canonicalize_dtype(dtype) if dtype in _STANDARD else dtype
 
     def export_obstacle(self, x: Array) -> str | None:
         return "offloaded from a GPU" if x.platform() != "cpu" and self.device(x) == "cpu" else None

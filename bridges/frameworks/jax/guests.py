@@ -93,7 +93,7 @@ class FunctionGuest(WatchedGuest):
         return weights | ({"random.key": self.generator} if self.generator else {})
 
     def entry_point(self) -> Callable[..., Any]:
-        return functools.partial(self.model, None) if self.params else self.model  # type: ignore[no-any-return]
+        return functools.partial(self.model, None) if self.params else self.model
 
     def next_key(self, mode: Mode) -> Array:
         assert self.generator is not None
@@ -186,7 +186,8 @@ class LinenGuest(FunctionGuest):
         )
 
     def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
-        assert self.params is not None and self.state is not None
+        assert self.params is not None
+        assert self.state is not None
         state = self.state.build()
         y, updated = self.owner.apply(
             {"params": self.params.build(), **state},

@@ -26,14 +26,14 @@ from bridges.models.hosting import (
     Invocation,
     Spec,
     Step,
-    require_built,
-    split_call,
     in_another_thread,
     lock_of,
+    require_built,
+    split_call,
 )
 from bridges.models.model import Model
 from bridges.models.traces import MAX_KEPT, static_key
-from bridges.models.values import Value, as_value
+from bridges.models.values import as_value
 from bridges.models.weights import match
 
 

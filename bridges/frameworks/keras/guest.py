@@ -92,7 +92,7 @@ class KerasGuest(LayerGuest):
         layers = [layer for layer in self.layers if id(layer) not in memo]
         memo |= {id(node): node for node in self.settings.found.values() if isinstance(node, ModuleType)}
         for layer in layers:
-            memo[id(layer)] = type(layer).__new__(type(layer))
+            memo[id(layer)] = layer.__new__(type(layer))
             memo |= {id(metric): metric for metric in layer._metrics}
         for layer in layers:
             twin = memo[id(layer)]

@@ -5,6 +5,7 @@ memory when they are written, it has variables of its own: each call runs on the
 assignment is passed on to the model.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -16,7 +17,7 @@ from bridges.arrays.convert import to_numpy
 from bridges.arrays.dtypes import parse_dtype
 from bridges.arrays.registry import arrays_named, framework_named
 from bridges.errors import BackwardError
-from bridges.models.hosting import Invocation, Spec, split_call, lock_of, unbuilt_stage
+from bridges.models.hosting import Invocation, Spec, lock_of, split_call, unbuilt_stage
 from bridges.models.model import Model
 from bridges.models.traces import MAX_KEPT
 from bridges.models.weights import Sample, Weight
@@ -89,6 +90,7 @@ class KerasHost(keras.Layer):
         # XLA cannot compile TensorFlow's callbacks, so Keras must not pick it. JAX's are fine.
         self.supports_jit = keras.backend.backend() == "jax"
         self.guest = model
+        self._shapes = SimpleNamespace(known={})  # Keras would walk a bare dict when it saves
         self.generator = keras.random.SeedGenerator()
         self.mirrors: dict[str, Any] | None = None
         if not unbuilt_stage(model):
@@ -129,7 +131,7 @@ class KerasHost(keras.Layer):
         state = [name for name in mirrors if name not in params]
         step = _CheckedInvocation(self.guest, structure, constants, positions, params, state, training)
         signature = structure, tuple(map(repr, constants)), tuple(specs), training
-        known = vars(self).setdefault("_shapes", {})
+        known = self._shapes.known
         if signature not in known:
             if len(known) >= MAX_KEPT:
                 known.clear()

@@ -27,7 +27,8 @@ class NumpyArrays(Arrays):
         return np.asarray(x)
 
     def dtype(self, x: HostArray) -> DType:
-        return x.dtype
+        dtype: DType = x.dtype
+        return dtype
 
     def holds(self, dtype: DType) -> bool:
         return True
@@ -37,6 +38,8 @@ class NumpyArrays(Arrays):
 
     def share(self, view: HostArray) -> Array:
         return view
+
+    quick_view, quick_share = view, share
 
     def seed(self, seed: int) -> None:
         np.random.seed(seed)

@@ -19,7 +19,10 @@ _NUMPY_DTYPES = {
 
 
 def _borrow(view: HostArray) -> Array:
-    return paddle.Tensor(view.view(view.dtype.str), _HOST, False, True)  # not persistable, zero-copy
+    # `paddle.Tensor(view, zero_copy=True)` leaks a string at each call.
+    tensor = paddle.empty([0], "float32")
+    tensor.get_tensor().set(view.view(view.dtype.str), _HOST, True)
+    return tensor
 
 
 class PaddleArrays(Arrays):

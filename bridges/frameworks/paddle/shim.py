@@ -133,7 +133,7 @@ class PaddleShim(Shim):
 
     def set_random_state(self, state: Mapping[str, HostArray]) -> None:
         if "cpu" in state:
-            cls = type(paddle.get_rng_state("cpu")[0])
+            cls: Any = type(paddle.get_rng_state("cpu")[0])
             restored = cls.__new__(cls)
             restored.__setstate__(tuple(json.loads(state["cpu"].tobytes())))
             paddle.set_rng_state([restored], "cpu")

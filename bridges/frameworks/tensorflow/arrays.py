@@ -17,9 +17,12 @@ from bridges.errors import DeviceError
 
 _FLOAT8 = dtypes.named("float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz")
 NUMPY_DTYPES = {tf.as_dtype(dtype): dtype for dtype in (*dtypes.STANDARD, dtypes.BFLOAT16, *_FLOAT8)}
-_STANDARD = frozenset(tf.as_dtype(dtype) for dtype in dtypes.STANDARD)
-_ORDINARY = frozenset(tf.as_dtype(dtype) for dtype in dtypes.ORDINARY)
+# TensorFlow has one object for each dtype, and hashing it is slow.
+_STANDARD = frozenset(id(tf.as_dtype(dtype)) for dtype in dtypes.STANDARD)
+_ORDINARY = frozenset(id(tf.as_dtype(dtype)) for dtype in dtypes.ORDINARY)
 _to_dlpack, _from_dlpack = tf.experimental.dlpack.to_dlpack, tf.experimental.dlpack.from_dlpack
+# Not public, and several times as fast as the public route behind it.
+_size = getattr(tf.__internal__.EagerTensor, "_num_elements", lambda x: x.shape.num_elements())
 
 
 def device_name(device: str) -> str:
@@ -50,8 +53,14 @@ def _gpu_count() -> int:
 
 class TensorFlowArrays(Arrays):
     name = "tensorflow"
-    types = (tf.Tensor, tf.Variable, tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
-    types += (tf.distribute.DistributedValues,)
+    types = (
+        tf.Tensor,
+        tf.Variable,
+        tf.SparseTensor,
+        tf.RaggedTensor,
+        tf.IndexedSlices,
+        tf.distribute.DistributedValues,
+    )
     quick_types = (tf.__internal__.EagerTensor,)
     dtypes = frozenset(NUMPY_DTYPES.values())
     dtypes_without_dlpack = _FLOAT8
@@ -96,7 +105,7 @@ class TensorFlowArrays(Arrays):
 
     def is_cached(self, x: Array) -> bool:
         # Scalars are cached, and a reshaped scalar shares their memory.
-        return bool(x.shape.num_elements() == 1)
+        return bool(_size(x) == 1)
 
     def is_special(self, x: Any) -> bool:
         return isinstance(x, (*self.quick_types, tf.SparseTensor, tf.RaggedTensor))
@@ -123,7 +132,7 @@ class TensorFlowArrays(Arrays):
         np.copyto(out, self.view(x) if self.device(x) == "cpu" else x.numpy(), casting="unsafe")
 
     def quick_view(self, x: Any) -> HostArray | None:
-        if x.dtype in _STANDARD and x.backing_device.endswith("CPU:0"):
+        if id(x.dtype) in _STANDARD and x.backing_device.endswith("CPU:0"):
             return np.from_dlpack(x)
         return None
 
@@ -133,8 +142,8 @@ class TensorFlowArrays(Arrays):
         return None
 
     def quick_capsule(self, x: Any, target: Arrays) -> Any | None:
-        if x.dtype in _ORDINARY and x.backing_device.endswith("CPU:0") and not readonly.cells:
-            return _to_dlpack(x) if x.shape.num_elements() > 1 else None
+        if id(x.dtype) in _ORDINARY and x.backing_device.endswith("CPU:0") and not readonly.cells:
+            return _to_dlpack(x) if _size(x) > 1 else None
         return None
 
     def reaches(self, device: str) -> bool:

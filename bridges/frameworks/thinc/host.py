@@ -19,7 +19,7 @@ def _for_thinc(layer: Any, value: Value, why: str | None = None) -> Array:
     return value.to(arrays, arrays.home(value.device), why=why)
 
 
-class ThincHost(thinc.api.Model):  # type: ignore[type-arg]
+class ThincHost(thinc.api.Model):
     """A `bridges.Model` as a layer. Buffers are parameters with no gradient, so `to_bytes` saves them.
 
     Attributes:

@@ -109,7 +109,7 @@ class ModuleGuest(Guest):
 
     @property
     def time_major(self) -> bool:  # type: ignore[override]
-        first = self._layers[0] if self._layers else None
+        first: Any = self._layers[0] if self._layers else None
         first = first.layers[0] if type(first) is nn.TransformerEncoder else first
         return getattr(getattr(first, "self_attn", first), "batch_first", True) is False
 
@@ -129,7 +129,8 @@ class ModuleGuest(Guest):
         )
 
     def _skipping_padding(self, inputs: Inputs) -> Outputs:
-        (x, *rest), mask = inputs.args, inputs.masks[0]
+        x, *rest = inputs.args
+        mask: Any = inputs.masks[0]
         if not isinstance(self.model, _RECURRENT):
             return Outputs(self.model(x, *rest, src_key_padding_mask=~mask, **inputs.kwargs))
         packed = pack_padded_sequence(x, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)

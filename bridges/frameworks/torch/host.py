@@ -154,12 +154,14 @@ class TorchHost(nn.Module):
         # `functional_call` may have put other tensors in place.
         params = [n for n, e in self._entries.items() if e.weight.is_parameter or current[n] is not e.tensor]
         own = {name: self._entries[name].tensor for name in params}
-        state = [] if is_pure or internals.is_in_backward() else None  # a repeated pass updates no statistics
+        state: list[str] | None = (
+            [] if is_pure or internals.is_in_backward() else None
+        )  # a repeated pass updates no statistics
         step = Invocation(self.guest, structure, constants, positions, params, state, self.training, own)
         y, penalty, _ = step.rebuild(
             _call(step, (*inputs, *(current[name] for name in params), self._key(is_pure)))
         )
-        vars(self)["penalty"] = torch.zeros(()) if penalty is None else penalty
+        self.penalty = torch.zeros(()) if penalty is None else penalty
         return y
 
     def _key(self, is_pure: bool) -> Any:

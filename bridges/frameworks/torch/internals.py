@@ -47,3 +47,7 @@ def _will_run(node: Any) -> bool:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # it cannot tell for a leaf that `autograd.grad` was asked for
         return True
+
+
+# The kernel under `torch.optim.adam.adam(fused=True)`, which is the public route and takes three times as long.
+fused_adam = {False: getattr(torch, "_fused_adam_", None), True: getattr(torch, "_fused_adamw_", None)}

@@ -13,6 +13,7 @@ from bridges.arrays.convert import to_torch
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
 from bridges.errors import CheckpointError
+from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.models.rules import AdamRule, Rule, SGDRule
 from bridges.models.updater import NativeOptimizer, State, Updater
@@ -56,28 +57,23 @@ class TorchUpdater(Updater):
         fused = params[0].is_floating_point() and all(
             [tensor.stride() for tensor in tensors] == layout for tensors in (gradients, slots[0])
         )
-        for state in states:
-            if state.cache is None or state.cache[0] != fused:
-                device = params[0].device if fused else "cpu"
-                state.cache = fused, torch.tensor(state.step - 1, dtype=torch.float32, device=device)
+        (beta1, beta2), decoupled = rule.betas, bool(rule.decoupled_decay)
+        tensors = params, gradients, slots[0], slots[1], slots[2] if rule.amsgrad else []
+        options = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": rule.eps, "amsgrad": rule.amsgrad}
+        options |= {"weight_decay": rule.weight_decay or rule.decoupled_decay, "maximize": rule.maximize}
+        device = params[0].device if fused else "cpu"
+        step = torch.full((), states[0].step, dtype=torch.float32, device=device)
+        if fused and (kernel := internals.fused_adam[decoupled]):
+            kernel(*tensors, [step] * len(params), **options)
+            return
         adam(
-            params,
-            gradients,
-            slots[0],
-            slots[1],
-            slots[2] if rule.amsgrad else [],
-            [state.cache[1] for state in states],
+            *tensors,
+            [step - 1 for _ in params],
             fused=fused,
             foreach=False,
             has_complex=params[0].is_complex(),
-            decoupled_weight_decay=bool(rule.decoupled_decay),
-            amsgrad=rule.amsgrad,
-            beta1=rule.betas[0],
-            beta2=rule.betas[1],
-            lr=lr,
-            weight_decay=rule.weight_decay or rule.decoupled_decay,
-            eps=rule.eps,
-            maximize=rule.maximize,
+            decoupled_weight_decay=decoupled,
+            **options,
         )
 
     def _sgd(
