@@ -26,11 +26,11 @@ from bridges.errors import (
     UnsupportedArrayError,
     UnsupportedOperationError,
 )
+from bridges.models.arguments import ArgsKwargs
 from bridges.models.branches import add, concatenate, fork, parallel, residual
 from bridges.models.checkpoints import load, save
 from bridges.models.combinators import chain, frozen, select, unpack, with_cpu, with_device
 from bridges.models.custom import custom
-from bridges.models.derivatives import ArgsKwargs
 from bridges.models.hosting import as_jax, as_keras, as_thinc, as_torch
 from bridges.models.model import Model
 from bridges.models.optimizers import SGD, Adam, AdamW

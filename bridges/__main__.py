@@ -28,9 +28,9 @@ import sys, numpy as np, bridges as br
 br.share_gpu_memory()
 first, second, *devices = sys.argv[1:]
 for device in devices:
-    x = br.convert(np.arange(64, dtype="float32"), first, device=device)
+    x = br.convert(np.arange(64, dtype="float32"), first, device=device, copy=True)
     y = br.convert(x, second, copy=False)
-    back = br.convert(y + y, first, copy=False)
+    back = br.convert(y + y, first)
     assert br.to_numpy(back + x).tolist() == list(range(0, 192, 3)), "wrong values on " + device
 print("ok")
 """

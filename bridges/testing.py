@@ -12,8 +12,8 @@ from bridges.arrays.convert import convert, to_numpy
 from bridges.arrays.dtypes import DIFFERENTIABLE
 from bridges.arrays.registry import arrays_of
 from bridges.errors import ArgumentError, BackwardError
+from bridges.models.arguments import ArgsKwargs, pack
 from bridges.models.checkpoints import load, save
-from bridges.models.derivatives import ArgsKwargs
 from bridges.models.optimizers import SGD
 from bridges.models.seeds import seed
 from bridges.models.values import Value, as_value
@@ -84,7 +84,7 @@ def check_model(model: Any, /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     check_gradients(original, *args, **kwargs)
     model, random = original.copy(), np.random.default_rng(0)
-    packed = ArgsKwargs(args, kwargs) if kwargs else args[0] if len(args) == 1 else args
+    packed = pack(args, kwargs)
     assert_trees_close(model(*args, **kwargs), original(*args, **kwargs), name="the copy's y")
 
     def start() -> tuple[Any, Any, ArgsKwargs]:

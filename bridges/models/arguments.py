@@ -1,11 +1,32 @@
-"""Finds leaves among a call's arguments, for `no_grad` and for error messages."""
+"""A call's arguments: as one tree, and by name for `no_grad` and for error messages."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from bridges.arrays import trees
 from bridges.errors import ArgumentError
 from bridges.models.values import Value
+
+
+@dataclass
+class ArgsKwargs:
+    """The gradients of a call with keywords. `unpack` also spreads one over a stage's arguments."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+def pack(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call's arguments in the form that their gradient has."""
+    return ArgsKwargs(args, kwargs) if kwargs else args[0] if len(args) == 1 else args
+
+
+def spread(
+    packed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Undo `pack(args, kwargs)`, for a tree of the same structure."""
+    return (packed.args, packed.kwargs) if kwargs else ((packed,) if len(args) == 1 else packed, {})
 
 
 def parse_no_grad(no_grad: str | int | Collection[str | int]) -> frozenset[str | int]:

@@ -14,7 +14,7 @@ from bridges.models.optimizers import Optimizer, parameters_of
 from bridges.models.shim import Shim
 from bridges.models.values import Value, as_value, to_host
 from bridges.models.weights import Weight
-from bridges.models.wrap import wrap
+from bridges.models.wrap import wrap_to_update
 
 Entries = dict[str, HostArray]
 
@@ -94,7 +94,7 @@ def _model_of(model: Any, optimizer: Optimizer | None) -> Model:
         raise ArgumentError("optimizer= takes bridges' own. Give a framework's to wrap(model, optimizer=...)")
     if optimizer is not None and isinstance(optimizer.model, Shim) and optimizer.model.guest.model is model:
         return optimizer.model
-    return wrap(model)
+    return wrap_to_update(model)
 
 
 def _shims(model: Model) -> dict[str, Shim]:

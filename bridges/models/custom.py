@@ -6,11 +6,10 @@ from typing import Any
 from bridges.arrays import trees
 from bridges.arrays.registry import arrays_named
 from bridges.errors import ArgumentError, NotAModelError, UnsupportedOperationError
+from bridges.models.arguments import pack, spread
 from bridges.models.cotangents import seeds_for
-from bridges.models.derivatives import ArgsKwargs
-from bridges.models.model import Args, Kwargs, Model
+from bridges.models.model import Args, Kwargs, Model, Stage
 from bridges.models.run import Run
-from bridges.models.stages import stage_scope
 from bridges.models.tape import ALWAYS, Gradients, Pullback, Record
 from bridges.models.values import Slot, Value, as_value, slot_of
 
@@ -44,7 +43,7 @@ class _CustomPullback(Pullback):
         return [given.get(slot) if slot else None for slot in self.inputs[0]]
 
 
-class Custom(Model):
+class Custom(Stage):
     def __init__(
         self, function: Callable[..., Any], framework: str | None, uses: Sequence[Any], name: str
     ) -> None:
@@ -65,28 +64,15 @@ class Custom(Model):
             )
         return self
 
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        label = run.label(self.name)
+    def compute(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
         if self.uses and (run.replayable or (run.frozen and run.tape is not None)):
             raise UnsupportedOperationError(
                 f"stage {label} trains models of its own, which a host or `frozen` cannot reach. "
                 "Chain them with a custom stage before and after instead"
             )
-        with stage_scope(label, "forward", run.watcher):
-            y = self._run_function(run, label, args, kwargs)
-        if run.shapes is not None:
-            run.shapes[label] = y
-        return y
-
-    def _run_function(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
-        values, inputs = trees.flatten(
-            ArgsKwargs(args, kwargs) if kwargs else args[0] if len(args) == 1 else args
-        )
-        packed = inputs.unflatten([self._admit(run, leaf) for leaf in values])
-        if kwargs:
-            result = self.function(*packed.args, **packed.kwargs)
-        else:
-            result = self.function(packed) if len(args) == 1 else self.function(*packed)
+        values, inputs = trees.flatten(pack(args, kwargs))
+        args, kwargs = spread(inputs.unflatten([self._admit(run, leaf) for leaf in values]), args, kwargs)
+        result = self.function(*args, **kwargs)
         if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
             raise ArgumentError(f"{self.name} must return (y, backward), not a {type(result).__name__}")
         leaves, outputs = trees.flatten(result[0])

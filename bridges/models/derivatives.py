@@ -15,14 +15,6 @@ from bridges.models.weights import Weight, bound
 
 
 @dataclass
-class ArgsKwargs:
-    """The gradients of a call with keywords. `unpack` also spreads one over a stage's arguments."""
-
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
 class Derivative:
     """The derivative of a list of results by a list of sources. It stores no gradient."""
 

@@ -41,6 +41,7 @@ class Guest:
 
     time_major = False
     runs_eagerly = False
+    is_immutable = False  # the weights are then the guest's own, and the user's object never changes
     has_mixed_precision = True
     casts_itself = False  # for mixed precision, in place of the engine
 

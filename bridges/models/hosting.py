@@ -17,7 +17,8 @@ from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_of, framework_named
 from bridges.errors import UnsupportedOperationError
-from bridges.models.derivatives import ArgsKwargs, Derivative
+from bridges.models.arguments import ArgsKwargs
+from bridges.models.derivatives import Derivative
 from bridges.models.model import Model
 from bridges.models.shim import Shim
 from bridges.models.values import Value, as_value, to_host

@@ -15,8 +15,10 @@ from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_of
 from bridges.errors import BridgesError
 from bridges.models import ops
-from bridges.models.derivatives import ArgsKwargs, Backward, Derivative, Vjp
+from bridges.models.arguments import pack, spread
+from bridges.models.derivatives import Backward, Derivative, Vjp
 from bridges.models.run import Run
+from bridges.models.stages import stage_scope
 from bridges.models.values import Place, Slot, Value, as_value, slot_of
 from bridges.models.weights import Weight, bound, match
 from bridges.text import format_table
@@ -128,7 +130,7 @@ class Model:
     def _run(
         self, run: Run, args: Args, kwargs: Kwargs, track: bool | Sequence[bool]
     ) -> tuple[list[Any], trees.Structure, list[Any], trees.Structure, Place | None]:
-        packed = ArgsKwargs(args, kwargs) if kwargs else args[0] if len(args) == 1 else args
+        packed = pack(args, kwargs)
         leaves, structure = trees.flatten(packed)
         values = [as_value(leaf) for leaf in leaves]
         home, slots = None, []
@@ -145,11 +147,7 @@ class Model:
                     home = Place(arrays, arrays.home("cpu"))
                 slots.append(None)
         run.caller = home.arrays if home else None
-        packed = structure.unflatten(values)
-        if kwargs:
-            y = self.run(run, packed.args, packed.kwargs)
-        else:
-            y = self.run(run, (packed,) if len(args) == 1 else packed, {})
+        y = self.run(run, *spread(structure.unflatten(values), args, kwargs))
         return slots, structure, *trees.flatten(y), home
 
     # Weights
@@ -226,6 +224,21 @@ class Model:
             return f"{self.name}({', '.join(map(repr, stages.values()))})"
         details = ", ".join(filter(None, (*self.describe(), f"{_count(self):,} parameters")))
         return f"<{self.name}: {details}>"
+
+
+class Stage(Model):
+    """A model that computes by itself, and goes by its name in errors and profiles."""
+
+    def compute(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
+        raise NotImplementedError
+
+    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+        label = run.label(self.name)
+        with stage_scope(label, "forward", run.watcher):
+            y = self.compute(run, label, args, kwargs)
+        if run.shapes is not None:
+            run.shapes[label] = y
+        return y
 
 
 def _count(model: Model, among: set[Weight] | None = None) -> int:

@@ -13,7 +13,7 @@ from bridges.models.shim import Shim
 from bridges.models.updater import NativeOptimizer, State, Updater, adopt_optimizer, updater_class
 from bridges.models.values import Value, as_value
 from bridges.models.weights import Weight
-from bridges.models.wrap import wrap
+from bridges.models.wrap import wrap_to_update
 
 LearningRate = float | Callable[[int], float]
 
@@ -47,7 +47,7 @@ class Optimizer:
             _check("max_grad_norm", max_grad_norm, below=None)
         if average_decay is not None:
             _check("average_decay", average_decay, below=1)
-        self.model, self.rule, self.lr = wrap(model), rule, lr
+        self.model, self.rule, self.lr = wrap_to_update(model), rule, lr
         self.max_grad_norm, self.average_decay = max_grad_norm, average_decay
         self.steps = 0
         self.grad_norm: float | None = None

@@ -17,10 +17,9 @@ from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationErro
 from bridges.models import seeds
 from bridges.models.arguments import barred_leaves, leaf_path, parse_no_grad
 from bridges.models.guest import Guest, Inputs, Mode
-from bridges.models.model import Args, Kwargs, Model
+from bridges.models.model import Args, Kwargs, Stage
 from bridges.models.precision import LossScale, WidenedPullback, parse_precision, widen
 from bridges.models.run import Run
-from bridges.models.stages import stage_scope
 from bridges.models.tape import Pullback, Record
 from bridges.models.values import Value, as_value
 from bridges.models.weights import Weight, bound
@@ -52,7 +51,7 @@ class Result(NamedTuple):
     pullback: Pullback | None = None
 
 
-class Shim(Model):
+class Shim(Stage):
     """A `Model` around one framework's model. A framework writes `guest_for` and `execute`.
 
     See `wrap` for the options.
@@ -169,27 +168,25 @@ class Shim(Model):
         self.move_weights(device)
         self.pinned_device = device
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise UnsupportedOperationError(
+            "a wrapped model cannot be pickled. Use bridges.save, or model.copy()"
+        )
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         self.own_weights()
         if self.on_built is not None:
             raise UnsupportedOperationError(
                 "call the model once before copying it: its checkpoint is waiting"
             )
-        twin = memo[id(self)] = copy.copy(self)
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin.guest = self.guest.clone(memo)
         twin.optimizer, twin.loss_scale = copy.deepcopy((self.optimizer, self.loss_scale), memo)
         twin.forget_traces()
         return twin
 
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        label = run.label(self.name)
-        with stage_scope(label, "forward", run.watcher):
-            y = self._run_guest(run, label, args, kwargs)
-        if run.shapes is not None:
-            run.shapes[label] = y
-        return y
-
-    def _run_guest(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
+    def compute(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
         mode = self._mode(run)
         values, structure = trees.flatten(Inputs(args, kwargs))
         mask = next((leaf.mask for leaf in values if type(leaf) is Value and leaf.mask), None)
@@ -202,7 +199,9 @@ class Shim(Model):
         writes = self.arrays.mutable and self.guest.writes_inputs()
         leaves = self._admit(values, structure, weights, device, writes, run.tape is not None)
         if not self.guest.is_built():
+            resumed = self.random_state() if self.on_built else {}
             self.guest.build(structure.unflatten(leaves))
+            self.set_random_state(resumed)  # initial values that a checkpoint replaces must use up no numbers
             if self.pinned_device is not None:
                 self.move_weights(self.pinned_device)
             weights = self.own_weights()
@@ -232,7 +231,7 @@ class Shim(Model):
             with self._seeded(weights, run.random):
                 result = self.execute(call)
         if result is None:
-            return self._run_guest(run, label, args, kwargs)
+            return self.compute(run, label, args, kwargs)
         run.regularized.update(mode.regularizers)
         sources = [values[index].slot for index in tracked] + wanted
         return self._publish(run, label, result, sources, mask)

@@ -10,7 +10,7 @@ from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
 from bridges.arrays.registry import framework_named, frameworks_of
 from bridges.errors import ArgumentError, CheckpointError
-from bridges.models.rules import Rule
+from bridges.models.rules import Rule, Slots
 from bridges.models.values import zeros
 from bridges.models.weights import Box, Weight
 
@@ -49,7 +49,7 @@ class Updater:
         scalars = rule.scalars(lr, states[0].step)
         for weight, gradient, state in zip(weights, gradients, states):
             slots = {name: slot.read() for name, slot in state.slots.items()}
-            self.store(weight, state, *rule.apply(self.arrays.xp, weight.read(), gradient, slots, scalars))
+            self.store(weight, state, *self.apply(rule, weight.read(), gradient, slots, scalars))
 
     def store(self, weight: Weight, state: State, param: Array, slots: Mapping[str, Array]) -> None:
         weight.write(self.arrays.plain(param))
@@ -64,9 +64,24 @@ class Updater:
         xp = self.arrays.xp
         return self.compile(lambda arrays: sum(xp.sum(xp.square(self.widened(abs(x)))) for x in arrays))
 
+    def cast(self, x: Array, dtype: Any) -> Array:
+        return x.astype(dtype)
+
     def widened(self, x: Array) -> Array:
-        """Squares of half-precision numbers overflow early."""
-        return x.astype("float32") if self.arrays.dtype(x).itemsize < 4 else x
+        """In half precision, squares overflow early and epsilon is zero."""
+        return self.cast(x, "float32") if self.arrays.dtype(x).itemsize < 4 else x
+
+    def apply(
+        self, rule: Rule, param: Array, gradient: Array, slots: Slots, scalars: Any
+    ) -> tuple[Array, Slots]:
+        """The rule's formula, in float32 at least."""
+        wide = {name: self.widened(slot) for name, slot in slots.items()}
+        updated, wide = rule.apply(self.arrays.xp, self.widened(param), self.widened(gradient), wide, scalars)
+        if self.arrays.dtype(param).itemsize >= 4:
+            return updated, wide
+        return self.cast(updated, param.dtype), {
+            name: self.cast(slot, param.dtype) for name, slot in wide.items()
+        }
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from typing import Any
 from bridges.arrays.registry import arrays_of, framework_named, frameworks_of
 from bridges.errors import ArgumentError, NotAModelError
 from bridges.models.model import Model
+from bridges.models.shim import Shim
 
 
 def wrap(model: Any, *, framework: str | None = None, **options: Any) -> Model:
@@ -51,3 +52,13 @@ def wrap(model: Any, *, framework: str | None = None, **options: Any) -> Model:
             f"{framework} has no gradients of its own. Use bridges.custom for such a function"
         )
     return named.load("shim").wrap(model, **options)  # type: ignore[no-any-return]
+
+
+def wrap_to_update(model: Any) -> Model:
+    """For whatever writes to a model that it does not return."""
+    wrapped = wrap(model)
+    if wrapped is not model and isinstance(wrapped, Shim) and wrapped.guest.is_immutable:
+        raise ArgumentError(
+            f"{wrapped.name} is immutable, so its weights live in its wrapper. Pass what bridges.wrap returned"
+        )
+    return wrapped

@@ -38,8 +38,6 @@ def assert_resumes(make, make_again):
 @pytest.mark.parametrize("name", GUESTS)
 def test_training_resumes_exactly_also_in_a_model_that_is_not_built(name, device):
     noisy = name in NOISY and name != "tf-module" and name != "tf-legacy"  # TensorFlow's global generator
-    if name == "torch-lazy":
-        noisy = False  # its initialisation draws from the generator too
     assert_resumes(
         lambda: build(name, noisy, device).model, lambda: build(name, noisy, device, call=False).model
     )

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import bridges as br
 from bridges.testing import assert_trees_close
@@ -62,3 +63,8 @@ def test_nnx_settings_are_followed_and_left_as_they_were():
     dropout.deterministic, dropout.rate = False, 0.0  # the norm alone is now in eval, and stays there
     assert_trees_close(guest.model.forward(X)[0], guest.raw(X))
     assert_trees_close(br.to_numpy(norm.scale), norm.scale[...])
+
+
+def test_an_optimizer_refuses_a_raw_immutable_model():
+    with pytest.raises(br.ArgumentError, match=r"what bridges\.wrap returned"):
+        br.Adam(build("equinox").raw)

@@ -101,3 +101,23 @@ def test_bad_options(options):
 def test_parameters_in_place_of_the_model():
     with pytest.raises(br.ArgumentError, match="the model itself"):
         br.Adam(torch.nn.Linear(1, 1).parameters())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("framework", ["tensorflow", "jax"])
+def test_half_precision_parameters_follow_torchs_fused_adam(framework, dtype):
+    start, x = np.ones(3, dtype), np.array([0, 0.5, -2], dtype)
+    if framework == "jax":
+        model = br.wrap(lambda w, x: w * x, framework="jax", params=start)
+    else:
+        module = type("Scale", (need("tensorflow").Module,), {"__call__": lambda self, x: self.w * x})()
+        module.w = need("tensorflow").Variable(start)
+        model = br.wrap(module)
+    twin = br.to_torch(start, copy=True).requires_grad_()
+    optimizers = br.Adam(model, lr=0.1), torch.optim.Adam([twin], lr=0.1, fused=True)
+    for _ in range(3):
+        model.forward(x)[1](start)
+        twin.grad = br.to_torch(x, copy=True)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_trees_close(list(model.parameters().values()), [twin], atol=0.01)

@@ -134,3 +134,20 @@ def test_legacy_regularisers_count_once():
     backward(None)
     assert backward.penalty == pytest.approx(0.5 * (dense.kernel.numpy() ** 2).sum())
     assert_trees_close(pipeline.gradients()["0.kernel"], dense.kernel)
+
+
+def test_a_traced_or_saved_method_has_the_weights_of_its_module(tmp_path):
+    class Scale(tf.Module):
+        def __init__(self):
+            self.factor = tf.Variable(2.0)
+
+        @tf.function(input_signature=[tf.TensorSpec((None, 4))])
+        def total(self, x):
+            return tf.reduce_sum(x * self.factor)
+
+    tf.saved_model.save(module := Scale(), tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    for method in (module.total, loaded.total):
+        model = br.wrap(method)
+        model.forward(X)[1]()
+        assert_trees_close(list(model.gradients().values()), [X.sum()])

@@ -71,6 +71,8 @@ class Tree:
 class FunctionGuest(WatchedGuest):
     """`fn(*args)`, or `fn(params, *args)`. With a state, it takes `state` and returns `(y, state)`."""
 
+    is_immutable = True
+
     def __init__(self, model: Any, params: Any = None, state: Any = None) -> None:
         super().__init__(model)
         self.params = None if params is None else Tree(params, True)

@@ -11,6 +11,7 @@ import optax
 
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
+from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.models.rules import AdamRule, Rule, Slots, descent_gradient
 from bridges.models.updater import NativeOptimizer, State, Updater
 from bridges.models.weights import Weight
@@ -20,10 +21,10 @@ from bridges.models.weights import Weight
 def _step(
     rule: Rule, params: list[Array], gradients: list[Array], slots: list[Slots], scalars: Array
 ) -> list[tuple[Array, Slots]]:
-    numbers = tuple(scalars.astype(params[0].dtype))
+    numbers = tuple(scalars.astype(jnp.promote_types(params[0].dtype, "float32")))
     # optax's AMSGrad and momentum differ from torch's, and it rounds beta in half precision.
     uses_optax = isinstance(rule, AdamRule) and not rule.amsgrad and params[0].itemsize >= 4
-    apply = functools.partial(_adam, rule) if uses_optax else functools.partial(rule.apply, jnp)
+    apply = functools.partial(_adam, rule) if uses_optax else functools.partial(Updater(ARRAYS).apply, rule)
     return [apply(*parts, numbers) for parts in zip(params, gradients, slots)]
 
 

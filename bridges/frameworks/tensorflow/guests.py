@@ -1,6 +1,7 @@
 """TensorFlow's own kinds of model: functions, `tf.Module`s and SavedModels."""
 
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -39,6 +40,7 @@ class ModuleGuest(WatchedGuest):
     has_mixed_precision = False
 
     def __init__(self, model: Any) -> None:
+        model = _as_method(model)
         super().__init__(model)
         self.function = _callable_of(model)
         self._was_built = not isinstance(self.owner, tf.Module)
@@ -51,10 +53,9 @@ class ModuleGuest(WatchedGuest):
 
     def find_weights(self) -> dict[str, Weight]:
         found = (_keras().find_weights(self.settings.found) if _keras() else {}) | super().find_weights()
-        if isinstance(self.model, tf.types.experimental.ConcreteFunction):  # a SavedModel's signature
-            found |= {
-                str(i): weight for i, v in enumerate(self.model.variables) if (weight := variable_weight(v))
-            }
+        # A saved function knows its variables, but not the object that they belong to.
+        variables = (v for function in _saved_functions(self.model) for v in function.variables)
+        found |= {str(i): weight for i, v in enumerate(variables) if (weight := variable_weight(v))}
         return found
 
     def is_built(self) -> bool:
@@ -85,9 +86,7 @@ class ModuleGuest(WatchedGuest):
         return not is_fixed and getattr(function, "input_signature", None) is None
 
     def clone(self, memo: dict[int, Any]) -> Self:
-        if hasattr(self.owner, "graph_debug_info") or isinstance(
-            self.model, tf.types.experimental.ConcreteFunction
-        ):
+        if hasattr(self.owner, "graph_debug_info") or _saved_functions(self.model):
             raise UnsupportedOperationError("a SavedModel cannot be copied. Load it a second time")
         return super().clone(memo)
 
@@ -99,3 +98,19 @@ def _callable_of(model: Any) -> Any:
     if function is None:
         raise NotAModelError(f"this {type(model).__name__} cannot be called. Wrap one of its methods")
     return function
+
+
+def _saved_functions(model: Any) -> list[Any]:
+    if isinstance(model, tf.types.experimental.ConcreteFunction):
+        return [model]
+    return list(getattr(model, "concrete_functions", ()))
+
+
+def _as_method(model: Any) -> Any:
+    """A method under `tf.function` as the plain method, whose object has the weights."""
+    if not isinstance(model, tf.types.experimental.PolymorphicFunction):
+        return model
+    inner = getattr(model.python_function, "__original_wrapped__", model.python_function)
+    owner = getattr(inner, "__self__", None)
+    owner = getattr(owner, "target", owner)  # the decorator holds it weakly
+    return model if owner is None else types.MethodType(inner.__func__, owner)

@@ -31,8 +31,8 @@ class TensorFlowUpdater(Updater):
 
     compile_with_effects = compile
 
-    def widened(self, x: Array) -> Array:
-        return tf.cast(x, "float32") if x.dtype.size < 4 else x
+    def cast(self, x: Array, dtype: Any) -> Array:
+        return tf.cast(x, dtype)
 
     def new_slot(self, weight: Weight) -> Weight:
         with tf.device(device_name(weight.device)):
@@ -48,10 +48,15 @@ class TensorFlowUpdater(Updater):
                 self._traces.clear()
 
             def step(scalars: Array, *gradients: Array) -> None:
-                numbers = tf.unstack(tf.cast(scalars, weights[0].holder.dtype))
+                numbers = tf.unstack(tf.cast(scalars, self.widened(gradients[0]).dtype))
                 for weight, gradient, state in zip(weights, gradients, states):
                     _update(
-                        rule, weight.holder, gradient, {n: s.holder for n, s in state.slots.items()}, numbers
+                        self,
+                        rule,
+                        weight.holder,
+                        gradient,
+                        {n: s.holder for n, s in state.slots.items()},
+                        numbers,
                     )
 
             specs = [tf.TensorSpec.from_tensor(tensor) for tensor in (scalars, *gradients)]
@@ -61,7 +66,9 @@ class TensorFlowUpdater(Updater):
         call_concrete(function, [scalars, *gradients], captures)
 
 
-def _update(rule: Rule, variable: Any, gradient: Array, slots: dict[str, Any], scalars: list[Array]) -> None:
+def _update(
+    updater: Updater, rule: Rule, variable: Any, gradient: Array, slots: dict[str, Any], scalars: list[Array]
+) -> None:
     # The kernel works out 1 - beta in the variable's dtype, which half precision cannot.
     if isinstance(rule, AdamRule) and not rule.amsgrad and variable.dtype.size >= 4:
         size, epsilon, keep = scalars
@@ -83,7 +90,7 @@ def _update(rule: Rule, variable: Any, gradient: Array, slots: dict[str, Any], s
         )
         return
     values = {name: slot.value() for name, slot in slots.items()}
-    param, values = rule.apply(tf, variable.value(), gradient, values, scalars)
+    param, values = updater.apply(rule, variable.value(), gradient, values, scalars)
     variable.assign(param)
     for name, value in values.items():
         slots[name].assign(value)
