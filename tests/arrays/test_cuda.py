@@ -51,7 +51,8 @@ def jax_slowly_add_one():
             square = square @ square
         return x + (square.sum() + 1)
 
-    return jax.jit(work)
+    # XLA cannot replay a recorded copy on memory from another allocator; see docs/gpu.md.
+    return jax.jit(work, compiler_options={"xla_gpu_enable_command_buffer": ""})
 
 
 def zeros(framework):
