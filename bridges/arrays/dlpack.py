@@ -14,7 +14,7 @@ from bridges.arrays.layouts import Layout
 from bridges.arrays.memory import HostArray, allocate, array_at
 from bridges.errors import UnsupportedArrayError
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
 _KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _CODES = {dtype: _KIND_CODES[dtype.kind] for dtype in STANDARD} | {np.dtype("bfloat16"): 4}

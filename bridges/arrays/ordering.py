@@ -14,6 +14,7 @@ import collections
 import functools
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -82,8 +83,10 @@ class _Loan(np.ndarray[Any, Any]):
 
     terms: tuple[Any, int, _Waiter]
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         global _pending_bytes
+        if is_finalizing():  # this module's names may be gone
+            return
         capsule, nbytes, wait_for_consumer = self.terms
         _pending_bytes += nbytes
         _ended.append((wait_for_consumer, capsule))

@@ -60,6 +60,7 @@ class Optimizer:
         self.natives: dict[Shim, NativeOptimizer] = {
             shim: adopt_optimizer(shim.optimizer) for shim in shims if shim.optimizer is not None
         }
+        self._weights()  # the stages then hold the handles, in which gradients are kept
 
     def step(self) -> bool:
         """Apply the gradients, then clear them. Returns False if a float16 overflow made it skip the step."""

@@ -76,6 +76,16 @@ def test_a_stage_can_bring_its_own_optimizer(name):
     assert_trees_close(model.parameters(), twin.parameters())
 
 
+def test_the_norm_before_clipping_is_that_over_all_frameworks():
+    twins, x = Twins(), data(5, 4)
+    pipeline = br.chain(*(twins.dense(kind, 4, 4)[0] for kind in ("torch", "keras", "jax")))
+    pipeline.forward(x)[1](x)
+    expected = sum((gradient**2).sum() for gradient in snapshot(pipeline.gradients()).values()) ** 0.5
+    optimizer = br.SGD(pipeline, max_grad_norm=0.1)
+    optimizer.step()
+    assert optimizer.grad_norm == pytest.approx(expected, rel=1e-5)
+
+
 def test_averaged_weights():
     twins = Twins()
     pipeline = br.chain(*(twins.dense(kind, 4, 4)[0] for kind in ("torch", "keras", "jax")))

@@ -11,6 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
+from bridges.arrays import dlpack
 from bridges.arrays.convert import to_jax
 from bridges.arrays.dtypes import DIFFERENTIABLE
 from bridges.arrays.framework import Array
@@ -40,7 +41,7 @@ from bridges.models.weights import match
 def _write_results(step: Step, context: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Runs inside the compiled program, on XLA's own buffers."""
     first = next(buffer for buffer in outputs if buffer is not None)
-    on_host = first.__dlpack_device__()[0] == 1
+    on_host = first.__dlpack_device__()[0] == dlpack.CPU
     arrays = arrays_named("numpy" if on_host else "cupy")
     if on_host:  # the guest does not write to what it borrows
         views = [

@@ -7,7 +7,7 @@ import jax
 
 from bridges.arrays.dtypes import DIFFERENTIABLE
 from bridges.errors import ArgumentError
-from bridges.frameworks.jax.arrays import ARRAYS
+from bridges.frameworks.jax.arrays import ARRAYS, jax_device
 from bridges.frameworks.jax.guests import EquinoxGuest, FunctionGuest, LinenGuest
 from bridges.frameworks.jax.programs import Program, ResidualPullback
 from bridges.models.guest import Guest
@@ -61,6 +61,9 @@ class JaxShim(Shim):
     def execute(self, call: Call) -> Result:
         positions = [index for index, leaf in enumerate(call.leaves) if isinstance(leaf, jax.Array)]
         weights = self.guest.known_weights.values()
+        for weight in weights:
+            if weight.is_seed and weight.device != call.device:  # `jit` refuses arrays on two devices
+                weight.bind(jax.device_put(weight.read(), jax_device(call.device)))
         primals = [call.leaves[position] for position in positions] + [weight.read() for weight in weights]
         key = call_key(call, self.guest.settings.key, positions, tuple(weights))
         program = self.traces.traces.get(key)
