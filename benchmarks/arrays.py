@@ -1,18 +1,16 @@
 """Conversions, beside bare `from_dlpack` and Thinc's converters."""
 
 import itertools
-import statistics
-from collections.abc import Iterator
 from functools import partial
 
 import jax
 import numpy as np
 import tensorflow as tf
-import thinc.api
 import torch
 
 import bridges as br
-from benchmarks.timing import Row, compare
+from benchmarks.measure import Case, geometric_mean
+from benchmarks.peers import THINC_CONVERTERS
 
 BARE = {
     "numpy": np.from_dlpack,
@@ -20,46 +18,65 @@ BARE = {
     "tensorflow": lambda x: tf.experimental.dlpack.from_dlpack(x.__dlpack__()),
     "jax": jax.dlpack.from_dlpack,
 }
-THINC = {
-    ("numpy", "torch"): thinc.api.xp2torch,
-    ("torch", "numpy"): thinc.api.torch2xp,
-    ("numpy", "tensorflow"): thinc.api.xp2tensorflow,
-    ("tensorflow", "numpy"): thinc.api.tensorflow2xp,
-    ("torch", "tensorflow"): lambda x: thinc.api.xp2tensorflow(thinc.api.torch2xp(x)),
-    ("tensorflow", "torch"): lambda x: thinc.api.xp2torch(thinc.api.tensorflow2xp(x)),
-}
 
 
 def array(framework, shape=(8, 8)):
     return br.convert(np.ones(shape, "float32"), framework, copy=True)
 
 
-def crossings(peer, converters) -> Iterator[Row]:
-    speedups = []
-    for (source, target), theirs in converters.items():
-        x, ours = array(source), getattr(br, f"to_{target}")
-        np.testing.assert_array_equal(ours(x), theirs(x))
-        result = compare(partial(ours, x), partial(theirs, x))
-        speedups.append(result.speedup)
-        yield f"{source} -> {target}", peer, *result.cells()
-    yield "geometric mean", peer, "", "", f"{statistics.geometric_mean(speedups):.2f}x"
+def case(work, against, ours, theirs, make, target=None):
+    return Case(work, against, lambda: partial(ours, make()), lambda: partial(theirs, make()), target, 0.02)
 
 
-def run() -> Iterator[Row]:
+def crossings(peer, converters, target=None):
+    for (source, name), theirs in converters.items():
+        yield case(
+            f"{source} -> {name}", peer, getattr(br, f"to_{name}"), theirs, partial(array, source), target
+        )
+
+
+def nested_batch(count):
+    return [{"x": array("numpy"), "label": "text"} for _ in range(count)]
+
+
+def in_a_loop(batch):
+    return [{"x": torch.from_dlpack(item["x"]), "label": item["label"]} for item in batch]
+
+
+def first_entry(source, target, size):
+    x = array(source, size)
+    return lambda: br.to_numpy(br.convert(x, target))[0]
+
+
+def cases():
     yield from crossings("from_dlpack", {pair: BARE[pair[1]] for pair in itertools.permutations(BARE, 2)})
-    yield from crossings("Thinc", THINC)
-    for source, target in (("numpy", "torch"), ("torch", "tensorflow"), ("tensorflow", "jax")):
-        large, small = (partial(br.convert, array(source, size), target) for size in (2**28, 64))
-        yield f"{source} -> {target}, 1 GB", "ours, 256 B", *compare(large, small).cells()
-    for count in (1_000, 10_000):
-        batch = [{"x": array("numpy")} for _ in range(count)]
-        by_hand = partial(lambda batch: [{"x": torch.from_dlpack(item["x"])} for item in batch], batch)
-        yield (
-            f"{count:,} dicts -> torch",
-            "from_dlpack in a loop",
-            *compare(partial(br.to_torch, batch), by_hand).cells(),
+    yield from crossings("Thinc", THINC_CONVERTERS, 2)
+    for pair in (("numpy", "torch"), ("torch", "tensorflow"), ("tensorflow", "jax")):
+        sides = (partial(first_entry, *pair, size) for size in (2**28, 64))
+        yield Case("{} -> {}, 1 GB".format(*pair), "ours, 256 B", *sides, seconds=0.02)
+    for count in (1, 1_000, 10_000):
+        yield case(
+            f"{count:,} dicts -> torch", "a loop", br.to_torch, in_a_loop, partial(nested_batch, count)
         )
     for size in (8, 2048):
-        x = array("numpy", (size, size))[::-1]
-        copying = compare(partial(br.to_tensorflow, x), partial(tf.convert_to_tensor, x))
-        yield f"reversed {size}x{size} -> tensorflow", "tf.convert_to_tensor", *copying.cells()
+        x = array("numpy", (size, size + 1))
+        for kind, source, ours, theirs in (
+            ("unaligned -> tensorflow", x[1:], br.to_tensorflow, tf.convert_to_tensor),
+            ("reversed -> tensorflow", x[::-1], br.to_tensorflow, tf.convert_to_tensor),
+            ("unaligned -> jax", x[1:], br.to_jax, lambda x: jax.numpy.asarray(x).block_until_ready()),
+            (
+                "float64 -> jax",
+                x.astype(float),
+                br.to_jax,
+                lambda x: jax.numpy.asarray(x).block_until_ready(),
+            ),
+            ("copy -> torch", x, partial(br.to_torch, copy=True), torch.tensor),
+        ):
+            yield case(f"{kind}, {size}x{size}", "its own copy", ours, theirs, lambda source=source: source)
+
+
+def summarize(timings):
+    return [
+        geometric_mean([timing for timing in timings if timing.against == peer], "geometric mean", target)
+        for peer, target in (("from_dlpack", 2), ("Thinc", 5))
+    ]

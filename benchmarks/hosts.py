@@ -1,83 +1,108 @@
-"""Forward and backward of a hosted model, beside hand-written glue and the guest on its own."""
+"""Forward and backward of a hosted model, beside the other bridges and the guest on its own."""
 
-from collections.abc import Iterator
 from functools import partial
 
-import jax
 import keras
-import numpy as np
-import tensorflow as tf
+import thinc.api
 import torch
 
 import bridges as br
-from benchmarks.networks import SIZES, batch, keras_mlp, matrices, torch_mlp
-from benchmarks.timing import Row, compare
+from benchmarks import peers
+from benchmarks.measure import Case
+from benchmarks.networks import USUAL, batch, jax_mlp, jax_params, keras_mlp, torch_mlp, wrapped_jax_mlp
+from benchmarks.steps import jax_gradients, torch_gradients
+from benchmarks.tensorflow_steps import keras_gradients
+
+CLOSE_TO_NATIVE = 1 / 1.1
 
 
-class OverATape(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, model, x):
-        x = tf.experimental.dlpack.from_dlpack(x.detach().__dlpack__())
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = model(x, training=True)
-        ctx.pull = partial(tape.gradient, y, [x, *model.trainable_weights])
-        return torch.from_dlpack(y)
-
-    @staticmethod
-    def backward(ctx, dy):
-        return None, torch.from_dlpack(
-            ctx.pull(tf.experimental.dlpack.from_dlpack(dy.contiguous().__dlpack__()))[0]
-        )
+def in_jax(model, x):
+    function = br.as_jax(model)
+    return jax_gradients(function, function.params, x)
 
 
-def in_torch(function, x):
-    x = torch.tensor(x, requires_grad=True)
-    sources = [x, *(function.parameters() if isinstance(function, torch.nn.Module) else ())]
-    return lambda: torch.autograd.grad(function(x), sources, x.detach())[0]
+def in_thinc(model, x):
+    layer = thinc.api.chain(br.as_thinc(model), thinc.api.noop())
+
+    def pull():
+        y, backprop = layer.begin_update(x)
+        return backprop(y)
+
+    return pull
 
 
-def in_jax(function, params, x):
-    x = jax.numpy.asarray(x)
-    pull = jax.jit(lambda params, x: jax.vjp(function, params, x)[1](x))
-    return lambda: jax.block_until_ready(pull(params, x))[1]
+def unhosted(model, x):
+    def pull():
+        y, backward = model.forward(x)
+        model.zero_grad()
+        return backward(y)
+
+    return pull
 
 
-def in_tensorflow(model, x):
-    @tf.function
-    def pull(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = model(x, training=True)
-        return tape.gradient(y, [x, *model.trainable_weights], x)
+GUESTS = {"torch": torch_mlp, "Keras": partial(keras_mlp, keras=keras), "JAX": wrapped_jax_mlp}
+HOSTS = {
+    "torch": lambda model, x: torch_gradients(br.as_torch(model), x),
+    "Keras": lambda model, x: keras_gradients(br.as_keras(model), x),
+    "JAX": in_jax,
+    "Thinc": in_thinc,
+}
+NATIVE = {
+    "torch": lambda size, x: torch_gradients(torch_mlp(size), x),
+    "Keras": lambda size, x: keras_gradients(keras_mlp(size, keras), x),
+    "JAX": lambda size, x: jax_gradients(jax_mlp, jax_params(size), x),
+}
+# The guest, the host, the peer, how it is set up, and the targets.
+PEERS = [
+    (
+        "Keras",
+        "torch",
+        "by hand",
+        lambda size, x: torch_gradients(peers.keras_in_torch_by_hand(keras_mlp(size, keras)), x),
+        {"small": 4, "medium": 3},
+    ),
+    (
+        "JAX",
+        "torch",
+        "torch-jax-interop",
+        lambda size, x: torch_gradients(peers.jax_in_torch(jax_mlp, jax_params(size)), x),
+        {"small": 5, "medium": 2},
+    ),
+    (
+        "torch",
+        "JAX",
+        "wrap-torch2jax",
+        lambda size, x: jax_gradients(*peers.torch_in_jax(torch_mlp(size), x), x),
+        {"small": 2, "medium": 1.5},
+    ),
+]
 
-    x = tf.constant(x)
-    return lambda: pull(x)[0]
+
+def hosted(guest, host, size):
+    return HOSTS[host](GUESTS[guest](size), batch(size))
 
 
-def jax_mlp(params, x):
-    for matrix, bias in params:
-        x = jax.numpy.tanh(x @ matrix + bias)
-    return x
+def mixed_chain():
+    return unhosted(br.chain(*(make("large") for make in GUESTS.values())), batch("large"))
 
 
-def run() -> Iterator[Row]:
-    for size in SIZES:
-        x, params = batch(size), br.to_jax([(m, 0 * m[0]) for m in matrices(size)], copy=True)
-        keras_in_torch = in_torch(br.as_torch(keras_mlp(size, keras)), x)
-        jax_in_torch = in_torch(br.as_torch(br.wrap(jax_mlp, framework="jax", params=params)), x)
-        hosted, native_torch = br.as_jax(torch_mlp(size)), in_torch(torch_mlp(size), x)
-        for work, ours, peer, theirs in (
-            (
-                "Keras in torch",
-                keras_in_torch,
-                "by hand",
-                in_torch(partial(OverATape.apply, keras_mlp(size, keras)), x),
-            ),
-            ("Keras in torch", keras_in_torch, "native, traced", in_tensorflow(keras_mlp(size, keras), x)),
-            ("JAX in torch", jax_in_torch, "native, jitted", in_jax(jax_mlp, params, x)),
-            ("torch in JAX", in_jax(hosted, hosted.params, x), "native", native_torch),
-            ("torch in Keras", in_tensorflow(br.as_keras(torch_mlp(size)), x), "native", native_torch),
-        ):
-            np.testing.assert_allclose(ours(), theirs(), atol=1e-3)
-            yield f"{work}, {size}", peer, *compare(ours, theirs, seconds=0.05).cells()
+def stages_one_by_one():
+    """The work of the chain, with the batch as each stage's input. Its result is that of an all-torch chain."""
+    expected = torch_gradients(torch.nn.Sequential(*(torch_mlp("large") for _ in GUESTS)), batch("large"))()
+    stages = [native("large", batch("large")) for native in NATIVE.values()]
+    return lambda: [stage() for stage in stages] and expected
+
+
+def cases():
+    for guest, host, peer, theirs, targets in PEERS:
+        for size in USUAL:
+            sides = partial(hosted, guest, host, size), partial(theirs, size, batch(size))
+            yield Case(f"{guest} in {host}, {size}", peer, *sides, targets.get(size))
+    for guest, native in NATIVE.items():
+        for host in (host for host in HOSTS if host != guest):
+            for size, target in (("small", None), ("large", CLOSE_TO_NATIVE)):
+                sides = partial(hosted, guest, host, size), partial(native, size, batch(size))
+                yield Case(f"{guest} in {host}, {size}", "native", *sides, target, weighed=bool(target))
+    yield Case(
+        "mixed chain, large", "native", mixed_chain, stages_one_by_one, CLOSE_TO_NATIVE, 0.2, weighed=True
+    )

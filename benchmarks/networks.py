@@ -1,15 +1,29 @@
-"""Tanh MLPs, as batch x width x layers, and their training steps."""
+"""The models that are timed, with the same weights in every framework."""
 
+import jax
 import numpy as np
 import torch
+from torch import nn
 
 import bridges as br
 
-SIZES = {"small": (32, 64, 3), "medium": (64, 256, 12), "large": (256, 1024, 3)}
+# Tanh MLPs, as batch x width x layers. The last two are ten times the usual batch and depth.
+SIZES = {
+    "small": (32, 64, 3),
+    "medium": (64, 256, 12),
+    "large": (256, 1024, 3),
+    "tall": (2560, 1024, 3),
+    "deep": (64, 256, 120),
+}
+USUAL = ("small", "medium", "large")
+
+
+def normal(*shape):
+    return br.to_numpy(np.random.default_rng(0).normal(size=shape), dtype="float32")
 
 
 def batch(size):
-    return np.random.default_rng(0).normal(size=SIZES[size][:2]).astype("float32")
+    return normal(*SIZES[size][:2])
 
 
 def matrices(size):
@@ -20,9 +34,9 @@ def matrices(size):
 def torch_mlp(size):
     layers = []
     for matrix in matrices(size):
-        layers += [torch.nn.Linear(*matrix.shape), torch.nn.Tanh()]
+        layers += [nn.Linear(*matrix.shape), nn.Tanh()]
         layers[-2].load_state_dict({"weight": torch.tensor(matrix.T), "bias": torch.zeros(len(matrix))})
-    return torch.nn.Sequential(*layers)
+    return nn.Sequential(*layers)
 
 
 def keras_mlp(size, keras):
@@ -34,27 +48,56 @@ def keras_mlp(size, keras):
     return model
 
 
-def wrapped_step(raw, x):
-    model = br.wrap(raw)
-    optimizer = br.Adam(model, lr=1e-5)
-
-    def step():
-        y, backward = model.forward(x)
-        backward(y - x, inputs=False)
-        optimizer.step()
-        return y
-
-    return step
+def jax_mlp(params, x):
+    for matrix, bias in params:
+        x = jax.numpy.tanh(x @ matrix + bias)
+    return x
 
 
-def torch_step(module, x):
-    optimizer = torch.optim.Adam(module.parameters(), lr=1e-5, fused=True)
+def jax_params(size):
+    return br.to_jax([(matrix, 0 * matrix[0]) for matrix in matrices(size)], copy=True)
 
-    def step():
-        y = module(x)
-        y.backward(y.detach() - x)
-        optimizer.step()
-        optimizer.zero_grad()
-        return y.detach()
 
-    return step
+def wrapped_jax_mlp(size):
+    return br.wrap(jax_mlp, framework="jax", params=jax_params(size))
+
+
+def torch_convnet():
+    """For images of shape (3, 32, 32)."""
+    torch.manual_seed(0)
+    blocks = [
+        layer
+        for before, after in ((3, 32), (32, 64), (64, 128))
+        for layer in (
+            nn.Conv2d(before, after, 3, padding=1),
+            nn.BatchNorm2d(after),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+        )
+    ]
+    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(2048, 10))
+
+
+def keras_convnet(keras):
+    """For images of shape (32, 32, 3)."""
+    layers = keras.layers
+    blocks = [
+        layer
+        for width in (32, 64, 128)
+        for layer in (
+            layers.Conv2D(width, 3, padding="same"),
+            layers.BatchNormalization(),
+            layers.ReLU(),
+            layers.MaxPool2D(),
+        )
+    ]
+    model = keras.Sequential([keras.Input((32, 32, 3)), *blocks, layers.Flatten(), layers.Dense(10)])
+    for variable in model.trainable_weights:
+        variable.assign(0.05 * normal(*variable.shape))
+    return model
+
+
+def torch_transformer():
+    """For sequences of width 128."""
+    torch.manual_seed(0)
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, dropout=0, batch_first=True), 4)

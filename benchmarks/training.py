@@ -1,65 +1,55 @@
 """One Adam step of a wrapped model, beside Thinc's wrappers and the framework on its own."""
 
-from collections.abc import Iterator
+from functools import partial
 
+import jax
 import keras
-import numpy as np
-import tensorflow as tf
 import tf_keras
-import thinc.api
 import torch
 
-import bridges as br
-from benchmarks.networks import SIZES, batch, keras_mlp, torch_mlp, torch_step, wrapped_step
-from benchmarks.timing import Row, compare
+from benchmarks import networks
+from benchmarks.measure import Case
+from benchmarks.networks import SIZES, batch, keras_mlp, normal, torch_mlp
+from benchmarks.peers import thinc_step, thinc_wrap
+from benchmarks.steps import jax_step, torch_step, wrapped_step
+from benchmarks.tensorflow_steps import keras_step
+
+TARGETS = {"torch, small": 1.75, "torch, medium": 2, "Keras, small": 6, "Keras, medium": 6}
 
 
-def thinc_step(model, x):
-    optimizer = thinc.api.Adam(1e-5, grad_clip=0, use_averages=False)
+def torch_cases(name, make, x):
+    def ours():
+        return wrapped_step(make(), x)
 
-    def step():
-        y, backward = model.begin_update(x)
-        backward(
-            br.to_numpy(y - x, copy=True) if model.name == "tensorflow" else y - x
-        )  # it needs aligned arrays
-        model.finish_update(optimizer)
-        return y
-
-    return step
+    work = f"torch, {name}"
+    yield Case(work, "Thinc", ours, lambda: thinc_step(thinc_wrap(make()), x), TARGETS.get(work))
+    yield Case(work, "native", ours, lambda: torch_step(make(), torch.tensor(x)), weighed=name == "large")
 
 
-def keras_step(model, x):
-    optimizer = keras.optimizers.Adam(1e-5)
+def keras_cases(name, make, x):
+    def ours():
+        return wrapped_step(make(keras), x)
 
-    @tf.function
-    def step(x):
-        with tf.GradientTape() as tape:
-            y = model(x, training=True)
-        optimizer.apply(tape.gradient(y, model.trainable_weights, y - x), model.trainable_weights)
-        return y
-
-    return lambda: step(x)
+    work = f"Keras, {name}"
+    yield Case(work, "Thinc", ours, lambda: thinc_step(thinc_wrap(make(tf_keras)), x), TARGETS.get(work))
+    yield Case(work, "native", ours, lambda: keras_step(make(keras), x), weighed=name == "large")
 
 
-def run() -> Iterator[Row]:
+def jax_case(size):
+    return Case(
+        f"JAX, {size}",
+        "native",
+        lambda: wrapped_step(networks.wrapped_jax_mlp(size), batch(size)),
+        lambda: jax_step(networks.jax_mlp, networks.jax_params(size), jax.numpy.asarray(batch(size))),
+        weighed=size == "large",
+    )
+
+
+def cases():
     for size in SIZES:
-        x = br.to_numpy(batch(size), copy=True)
-        for kind, raw, peer, theirs in (
-            ("torch", torch_mlp(size), "Thinc", thinc_step(thinc.api.PyTorchWrapper(torch_mlp(size)), x)),
-            ("torch", torch_mlp(size), "native, fused", torch_step(torch_mlp(size), torch.tensor(x))),
-            (
-                "Keras",
-                keras_mlp(size, keras),
-                "Thinc",
-                thinc_step(thinc.api.TensorFlowWrapper(keras_mlp(size, tf_keras)), x),
-            ),
-            (
-                "Keras",
-                keras_mlp(size, keras),
-                "native, traced",
-                keras_step(keras_mlp(size, keras), tf.constant(x)),
-            ),
-        ):
-            ours = wrapped_step(raw, x)
-            np.testing.assert_allclose(ours(), theirs(), atol=1e-4)
-            yield f"{kind} step, {size}", peer, *compare(ours, theirs, seconds=0.1).cells()
+        yield from torch_cases(size, partial(torch_mlp, size), batch(size))
+        yield from keras_cases(size, partial(keras_mlp, size), batch(size))
+        yield jax_case(size)
+    yield from torch_cases("convnet", networks.torch_convnet, normal(32, 3, 32, 32))
+    yield from keras_cases("convnet", networks.keras_convnet, normal(32, 32, 32, 3))
+    yield from torch_cases("transformer", networks.torch_transformer, normal(8, 64, 128))

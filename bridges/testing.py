@@ -9,7 +9,7 @@ import numpy as np
 
 from bridges.arrays import trees
 from bridges.arrays.convert import convert, to_numpy
-from bridges.arrays.dtypes import DIFFERENTIABLE
+from bridges.arrays.dtypes import is_differentiable
 from bridges.arrays.registry import arrays_of
 from bridges.errors import ArgumentError, BackwardError
 from bridges.models.arguments import ArgsKwargs, pack
@@ -153,7 +153,7 @@ def _dot(gradient: Any, direction: Any) -> float:
 
 def _is_float(leaf: Any) -> bool:
     value = as_value(leaf)
-    return type(value) is Value and value.dtype in DIFFERENTIABLE
+    return type(value) is Value and is_differentiable(value.dtype)
 
 
 def _duplicate(leaf: Any) -> Any:

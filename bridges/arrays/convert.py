@@ -9,7 +9,7 @@ from bridges.arrays.devices import choose_device, parse_device
 from bridges.arrays.dtypes import parse_dtype
 from bridges.arrays.framework import Arrays
 from bridges.arrays.registry import arrays_named, arrays_of, resolve
-from bridges.arrays.routes import Route, find_route, no_route
+from bridges.arrays.routes import Route, copy_if_needed, find_route, no_route
 from bridges.arrays.transfers import open_logs
 from bridges.errors import ArgumentError, BridgesError
 
@@ -55,34 +55,40 @@ def _convert(x: Any, target: Arrays, copy: bool | None, device: Any, dtype: Any)
         choose_device(target, device, "cpu")
     if dtype is not None:
         dtype = parse_dtype(dtype)
-    routes = routes_to(target.name)
-    quick = not copy and device is None and dtype is None and not open_logs
-    reason, may_copy = "copy=True" if copy else None, copy is None or bool(copy)
-
-    def convert_leaf(leaf: Any) -> Any:
-        if quick and (shared := routes.get(type(leaf), no_route)(leaf)) is not None:
-            return shared
-        source = arrays_of(leaf)
-        if source is None:
-            return leaf
-        if type(leaf) not in routes:
-            routes[type(leaf)] = find_route(type(leaf), source, target)
-        plain, source = resolve(leaf, source)
-        if source is target:
-            plain = source.without_history(plain)
-        return cross(plain, source, target, device, dtype, reason, may_copy)
-
+    is_plain = device is None and dtype is None and not open_logs
+    route_for = (routes_to(target.name) if is_plain and not copy else {}).get
     if arrays_of(x) is not None:
-        return convert_leaf(x)
+        shared = route_for(type(x), no_route)(x)
+        return _convert_leaf(x, target, copy, device, dtype) if shared is None else shared
     leaves, structure = trees.flatten(x)
     converted = []
     try:
         for leaf in leaves:
-            converted.append(convert_leaf(leaf))
+            result = route_for(type(leaf), no_route)(leaf)
+            converted.append(_convert_leaf(leaf, target, copy, device, dtype) if result is None else result)
     except BridgesError as error:
         error.locate(trees.path(structure, len(converted), "x"))
         raise
     return structure.unflatten(converted)
+
+
+def _convert_leaf(leaf: Any, target: Arrays, copy: bool | None, device: Any, dtype: Any) -> Any:
+    """For what no route has shared."""
+    source = arrays_of(leaf)
+    if source is None:
+        return leaf
+    routes = routes_to(target.name)
+    if type(leaf) not in routes:
+        routes[type(leaf)] = find_route(type(leaf), source, target)
+    may_copy = copy is None or bool(copy)
+    if may_copy and device is None and dtype is None and not open_logs:
+        copied = copy_if_needed(leaf, source, target, bool(copy))
+        if copied is not None:
+            return copied
+    plain, source = resolve(leaf, source)
+    if source is target:
+        plain = source.without_history(plain)
+    return cross(plain, source, target, device, dtype, "copy=True" if copy else None, may_copy)
 
 
 class Converter(Protocol):
@@ -97,9 +103,10 @@ def _converter(target: str) -> Converter:
 
     def to_target(x: Any, *, copy: bool | None = None, device: Any = None, dtype: Any = None) -> Any:
         if copy is None and device is None and dtype is None and not open_logs:
-            shared = route_for(type(x), no_route)(x)
-            if shared is not None:
-                return shared
+            route = route_for(type(x))
+            if route is not None:
+                shared = route(x)
+                return _convert_leaf(x, arrays_named(target), None, None, None) if shared is None else shared
         return _convert(x, arrays_named(target), copy, device, dtype)
 
     to_target.__name__ = to_target.__qualname__ = f"to_{target}"

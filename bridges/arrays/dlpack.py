@@ -7,9 +7,7 @@ rewritten here. Its deleter stays in place, so no Python callback runs on a fram
 import ctypes
 from typing import Any
 
-import numpy as np
-
-from bridges.arrays.dtypes import FLOAT8, STANDARD, DType
+from bridges.arrays.dtypes import FLOAT8_NAMES, STANDARD, DType, dtype_named
 from bridges.arrays.layouts import Layout
 from bridges.arrays.memory import HostArray, allocate, array_at
 from bridges.errors import UnsupportedArrayError
@@ -17,10 +15,9 @@ from bridges.errors import UnsupportedArrayError
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
 _KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
-_CODES = {dtype: _KIND_CODES[dtype.kind] for dtype in STANDARD} | {np.dtype("bfloat16"): 4}
-# DLPack numbers the float8 types from 7, in alphabetical order.
-_CODES |= {dtype: code for code, dtype in enumerate(sorted(FLOAT8, key=str), 7)}
-_DTYPES = {(code, dtype.itemsize * 8): dtype for dtype, code in _CODES.items()}
+_TYPES = {dtype.name: (_KIND_CODES[dtype.kind], dtype.itemsize * 8) for dtype in STANDARD}
+_TYPES |= {"bfloat16": (4, 16)} | {name: (code, 8) for code, name in enumerate(FLOAT8_NAMES, 7)}
+_NAMES = {code_and_bits: name for name, code_and_bits in _TYPES.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -52,11 +49,11 @@ def _tensor(capsule: Any) -> _Tensor:
 
 def _dtype_of(capsule: Any) -> DType:
     tensor = _tensor(capsule)
-    if (tensor.code, tensor.bits) not in _DTYPES or tensor.lanes != 1:
+    if (tensor.code, tensor.bits) not in _NAMES or tensor.lanes != 1:
         raise UnsupportedArrayError(
             f"DLPack type {tensor.code} of {tensor.bits} bits has no NumPy dtype. Cast it in its framework"
         )
-    return _DTYPES[tensor.code, tensor.bits]
+    return dtype_named(_NAMES[tensor.code, tensor.bits])
 
 
 def start_of(capsule: Any) -> int:
@@ -84,7 +81,7 @@ def host_capsule(view: HostArray) -> Any:
     if view.dtype in STANDARD:
         return view.__dlpack__()
     capsule = view.view(f"u{view.itemsize}").__dlpack__()
-    _tensor(capsule).code = _CODES[view.dtype]
+    _tensor(capsule).code = _TYPES[view.dtype.name][0]
     return capsule
 
 

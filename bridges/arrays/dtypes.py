@@ -1,10 +1,13 @@
-"""Dtypes are NumPy's everywhere inside, with `ml_dtypes` for bfloat16 and float8."""
+"""Dtypes are NumPy's everywhere inside, with `ml_dtypes` for bfloat16 and float8.
+
+`ml_dtypes` can take longer to import than NumPy, so those go by name until one is needed.
+"""
 
 import functools
 import math
+import sys
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from bridges.errors import ArgumentError, OutOfRangeError, UnsupportedArrayError
@@ -12,20 +15,26 @@ from bridges.errors import ArgumentError, OutOfRangeError, UnsupportedArrayError
 DType: TypeAlias = np.dtype[Any]
 
 
+def dtype_named(name: str) -> DType:
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401 (it teaches NumPy the names)
+    return np.dtype(name)
+
+
 def named(names: str) -> frozenset[DType]:
-    return frozenset(np.dtype(name) for name in names.split())
+    return frozenset(map(dtype_named, names.split()))
 
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOAT8 = named(
-    "float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 "
-    "float8_e5m2fnuz float8_e8m0fnu"
+# In the order in which DLPack numbers them.
+FLOAT8_NAMES = (
+    *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz"),
+    *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
 )
+SMALL_FLOAT_NAMES = ("bfloat16", *FLOAT8_NAMES)
 # Every framework holds these as they are, so the shortcuts need no more than a look-up.
 ORDINARY = named("bool int8 int16 int32 uint8 float16 float32")
 STANDARD = ORDINARY | named("int64 uint16 uint32 uint64 float64 complex64 complex128")
-DIFFERENTIABLE = named("float16 bfloat16 float32 float64 complex64 complex128")
 
 _REMEDIES = {
     "U": "Turn text into numbers first, with a tokenizer for one",
@@ -44,9 +53,14 @@ def parse_dtype(dtype: Any) -> DType:
     except (TypeError, ValueError):
         name = getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
     try:
-        return np.dtype(str(name).lower())
+        return dtype_named(str(name).lower())
     except TypeError:
         raise ArgumentError(f"unknown dtype {dtype!r}. Use a name such as 'float32' or 'bfloat16'") from None
+
+
+@functools.lru_cache(256)
+def is_differentiable(dtype: DType) -> bool:
+    return (dtype in STANDARD and dtype.kind in "fc") or dtype.name == "bfloat16"
 
 
 def is_numeric(dtype: DType) -> bool:
@@ -77,6 +91,8 @@ def check_range(xp: Any, x: Any, source: DType, target: DType) -> None:
     number = int if source.kind in "biu" else float
     with np.errstate(invalid="ignore"):
         extremes = [number(xp.min(x)), number(xp.max(x))]
+        if _limits(target)[0] <= extremes[0] and extremes[1] <= _limits(target)[1]:
+            return
         if not all(map(math.isfinite, extremes)):
             # NaN hides the extremes of the rest.
             known = xp.where(xp.isnan(x), xp.ones_like(x), x)
@@ -90,10 +106,18 @@ def check_range(xp: Any, x: Any, source: DType, target: DType) -> None:
             )
 
 
+@functools.cache
+def _limits(dtype: DType) -> tuple[float, float]:
+    info = sys.modules[dtype.type.__module__]  # `numpy` or `ml_dtypes`
+    if "int" in dtype.name:
+        return info.iinfo(dtype).min, info.iinfo(dtype).max
+    return float(info.finfo(dtype).min), float(info.finfo(dtype).max)
+
+
 def _fits(value: float, dtype: DType) -> bool:
     if "int" in dtype.name:
-        limits = ml_dtypes.iinfo(dtype)
-        return bool(limits.min - 1 < value < limits.max + 1)
+        low, high = _limits(dtype)
+        return low - 1 < value < high + 1
     with np.errstate(all="ignore"):
         cast = abs(np.array(float(value)).astype(dtype).astype("complex128"))
     return (math.isfinite(cast), math.isnan(cast)) == (math.isfinite(value), math.isnan(value))

@@ -150,6 +150,10 @@ class Arrays:
     def quick_share(self, view: HostArray) -> Array | None:
         return None
 
+    def quick_copy(self, view: HostArray) -> Array | None:
+        """An independent copy of a row-major view, if there is a quicker way to one than through NumPy."""
+        return None
+
     def quick_capsule(self, x: Any, target: "Arrays") -> Any | None:
         return None
 

@@ -12,7 +12,6 @@ background thread waits for the consumer's stream, and only then gives it back.
 import atexit
 import collections
 import functools
-import logging
 import queue
 import sys
 import threading
@@ -109,4 +108,6 @@ def _collect() -> None:
         try:
             settle()
         except RuntimeError:  # a failed kernel; the program's own next call meets the same error
+            import logging  # slow to import, and rarely needed
+
             logging.getLogger("bridges").exception("could not wait for a GPU stream")

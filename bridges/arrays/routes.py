@@ -6,14 +6,17 @@ A route shares the array or returns None, and `crossing` then decides. Routes ne
 from collections.abc import Callable
 from typing import Any
 
+from bridges.arrays.dtypes import ORDINARY
 from bridges.arrays.framework import Array, Arrays
-from bridges.arrays.memory import allocate
+from bridges.arrays.memory import address, aligned_copy
 from bridges.arrays.ordering import share_on_gpu
 
 Route = Callable[[Any], Array | None]
 
 # Where a capsule beats going through a NumPy view.
 _BY_CAPSULE = {
+    ("torch", "tensorflow"),
+    ("torch", "jax"),
     ("tensorflow", "torch"),
     ("tensorflow", "jax"),
     ("jax", "torch"),
@@ -65,9 +68,18 @@ def copy_on_host(x: Array, source: Arrays, target: Arrays) -> Array | None:
     view = source.quick_view(x)
     if view is None or not view.flags.c_contiguous:
         return None
-    out = allocate(view.shape, view.dtype)  # aligned for every target, since the copy may cross again
-    out[...] = view
-    return target.quick_share(out)
+    return target.quick_share(aligned_copy(view))  # aligned for every target, since the copy may cross again
+
+
+def copy_if_needed(x: Any, source: Arrays, target: Arrays, forced: bool) -> Array | None:
+    """The commonest copies: of an ordinary array that is not aligned for `target`, or for `copy=True`."""
+    view = source.quick_view(x) if source.has_shortcuts(type(x)) else None
+    if view is None or view.dtype not in ORDINARY or not view.flags.c_contiguous or not view.size:
+        return None
+    if not forced and (source is target or not address(view) % target.alignment):
+        return None
+    copied = target.quick_copy(view)
+    return target.quick_share(aligned_copy(view)) if copied is None else copied
 
 
 def no_route(x: Any) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridges.arrays import trees
 from bridges.arrays.devices import parse_device
-from bridges.arrays.dtypes import DIFFERENTIABLE
+from bridges.arrays.dtypes import is_differentiable
 from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_of
 from bridges.errors import BridgesError
@@ -251,7 +251,7 @@ def _result_slot(leaf: Any) -> Slot | None:
         return None
     if leaf.slot is not None:
         return leaf.slot
-    return Slot(leaf) if leaf.dtype in DIFFERENTIABLE else None
+    return Slot(leaf) if is_differentiable(leaf.dtype) else None
 
 
 def _deliver(outputs: list[Any], structure: trees.Structure, home: Place | None) -> Any:

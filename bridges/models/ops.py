@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bridges.arrays.dtypes import BFLOAT16, DIFFERENTIABLE, FLOAT32, DType
+from bridges.arrays.dtypes import FLOAT32, DType, is_differentiable
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
 from bridges.errors import ArgumentError
@@ -59,10 +59,10 @@ def _linear(tape: Tape | None, inputs: list[Value], forward: _Map, transpose: _M
 
 
 def _common_dtype(dtypes: set[DType]) -> DType:
-    dtypes = dtypes & DIFFERENTIABLE or dtypes
-    if len(dtypes) > 1 and BFLOAT16 in dtypes:
-        dtypes = dtypes - {BFLOAT16} | {FLOAT32}
-    return np.result_type(*dtypes)
+    dtypes = set(filter(is_differentiable, dtypes)) or dtypes
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    return np.result_type(*(FLOAT32 if dtype.name == "bfloat16" else dtype for dtype in dtypes))
 
 
 def _together(values: Sequence[Value]) -> list[Value]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bridges.arrays.convert import routes_to
 from bridges.arrays.crossing import cross
-from bridges.arrays.dtypes import DIFFERENTIABLE, DType, is_numeric
+from bridges.arrays.dtypes import DType, is_differentiable, is_numeric
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import allocate
 from bridges.arrays.registry import arrays_named, arrays_of, resolve
@@ -70,7 +70,7 @@ class Value:
         return tuple(self.array.shape)
 
     def track(self) -> None:
-        if self.dtype in DIFFERENTIABLE:
+        if is_differentiable(self.dtype):
             self.slot = Slot(self)
 
     def to(

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
-from bridges.arrays.dtypes import DIFFERENTIABLE, DType
+from bridges.arrays.dtypes import DType, is_differentiable
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.registry import arrays_of, resolve
 from bridges.errors import ArgumentError, BackwardError
@@ -50,7 +50,7 @@ class Weight:
         return (
             self.is_parameter
             and (self.switch is None or self.switch.trainable)
-            and self.dtype in DIFFERENTIABLE
+            and is_differentiable(self.dtype)
         )
 
     @property

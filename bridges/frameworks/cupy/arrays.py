@@ -41,7 +41,7 @@ def _waiter(index: int, stream: Any) -> Callable[[], object]:
 class CupyArrays(Arrays):
     name = "cupy"
     types = quick_types = (cupy.ndarray,)
-    dtypes = dtypes.STANDARD | {dtypes.BFLOAT16}
+    dtypes = dtypes.STANDARD | dtypes.named("bfloat16")
     xp = cupy
     strides = "forward"
 

@@ -18,6 +18,7 @@ from bridges.arrays.memory import ALIGNMENT, HostArray, is_shareable
 from bridges.frameworks.jax.internals import has_started, host_capsule_functions, import_on_gpu
 
 _ORDINARY, _STANDARD = dtypes.ORDINARY, dtypes.STANDARD
+_asarray = np.asarray
 _OneDevice = jax.sharding.SingleDeviceSharding
 
 
@@ -38,8 +39,9 @@ def _name_of(sharding: Any) -> str:
     return f"cuda:{gpu.local_hardware_id}"
 
 
-def _is_on_host(x: Array) -> bool:
-    return type(x.sharding) is _OneDevice and not x.is_deleted() and x.platform() == "cpu"
+@functools.cache
+def _is_concrete(cls: Any) -> bool:
+    return bool(cls.__module__.startswith("jaxlib"))
 
 
 @functools.cache
@@ -50,7 +52,7 @@ def _is_nnx_variable(cls: Any) -> bool:
 class JaxArrays(Arrays):
     name = "jax"
     types = (jax.Array, jax.core.Tracer)
-    dtypes = dtypes.STANDARD | dtypes.FLOAT8 | {dtypes.BFLOAT16}
+    dtypes = dtypes.STANDARD | set(map(dtypes.dtype_named, dtypes.SMALL_FLOAT_NAMES))
     xp = jnp
     mutable = False
     alignment = ALIGNMENT
@@ -63,20 +65,14 @@ class JaxArrays(Arrays):
         return super().owns(cls) or is_sparse or _is_nnx_variable(cast(Any, cls))
 
     def has_shortcuts(self, cls: type) -> bool:
-        return cls.__module__.startswith("jaxlib")
+        return _is_concrete(cast(Any, cls))
 
     def plain(self, x: Any) -> Array:
-        if _is_nnx_variable(cast(Any, type(x))):
-            x = jnp.asarray(x.get_value())
-        if isinstance(x, jax.core.Tracer):
-            raise self.refuse(
-                "a tracer", "To use another framework under jit, grad or vmap, see bridges.as_jax"
-            )
-        if not isinstance(x, jax.Array):
-            raise self.refuse("a sparse array", "Pass x.todense(), or its parts")
-        if not isinstance(x.dtype, np.dtype):
-            raise self.refuse("a random key", "Pass jax.random.key_data(x)")
+        if not _is_concrete(cast(Any, type(x))):
+            x = self._read(x)
         if x.dtype not in self.dtypes:
+            if not isinstance(x.dtype, np.dtype):
+                raise self.refuse("a random key", "Pass jax.random.key_data(x)")
             raise self.refuse(f"dtype {x.dtype}", "Cast it with x.astype(dtype) first")
         if x.is_deleted():
             raise self.refuse("a deleted array", "It was donated or deleted: use the result of that call")
@@ -87,6 +83,17 @@ class JaxArrays(Arrays):
                 "an array that is sharded over devices", "Gather it with jax.device_put(x, jax.devices()[0])"
             )
         return x.addressable_data(0)
+
+    def _read(self, x: Any) -> Array:
+        if _is_nnx_variable(cast(Any, type(x))):
+            x = jnp.asarray(x.get_value())
+        if isinstance(x, jax.core.Tracer):
+            raise self.refuse(
+                "a tracer", "To use another framework under jit, grad or vmap, see bridges.as_jax"
+            )
+        if not isinstance(x, jax.Array):
+            raise self.refuse("a sparse array", "Pass x.todense(), or its parts")
+        return x
 
     def is_special(self, x: Any) -> bool:
         return not isinstance(x, jax.core.Tracer)
@@ -115,11 +122,16 @@ class JaxArrays(Arrays):
             return jax.dlpack.from_dlpack(producer)
         return import_on_gpu(producer, jax_device(f"cuda:{index}"))
 
-    def from_capsule(self, capsule: Any) -> Array:
-        return host_capsule_functions()[0](capsule)
+    @functools.cached_property
+    def from_capsule(self) -> Callable[[Any], Array]:
+        return host_capsule_functions()[0]
+
+    @functools.cached_property
+    def _export(self) -> Callable[[Array], Any]:
+        return host_capsule_functions()[1]
 
     def view(self, x: Array) -> HostArray:
-        return dlpack.host_view(host_capsule_functions()[1](x), writable=False)
+        return dlpack.host_view(self._export(x), writable=False)
 
     def fill(self, out: HostArray, x: Array) -> None:
         # `np.asarray(x)` of a GPU array would leave a second copy cached on `x`.
@@ -127,27 +139,30 @@ class JaxArrays(Arrays):
         np.copyto(out, self.view(on_host), casting="unsafe")
 
     def quick_view(self, x: Any) -> HostArray | None:
-        if x.dtype in _STANDARD and _is_on_host(x):
+        if x.dtype in _STANDARD:
             try:
-                return np.asarray(memoryview(x))
-            except BufferError:  # not row-major
+                return _asarray(memoryview(x))
+            except BufferError:  # not row-major, not on the host, sharded or deleted
                 pass
         return None
 
     def quick_share(self, view: HostArray) -> Array | None:
         if view.dtype in _ORDINARY and is_shareable(view):
-            return host_capsule_functions()[0](view.__dlpack__())
+            return self.from_capsule(view.__dlpack__())
         return None
 
     def quick_capsule(self, x: Any, target: Arrays) -> Any | None:
-        if x.dtype not in _ORDINARY or not _is_on_host(x) or readonly.cells or not x.size:
+        kind = x.aval
+        if kind.dtype not in _ORDINARY or readonly.cells or 0 in kind.shape:
             return None
-        if target.strides == "compact" and x.ndim > 1:
+        if target.strides == "compact":
             try:
                 memoryview(x)
             except BufferError:
                 return None
-        return host_capsule_functions()[1](x)
+        elif type(x.sharding) is not _OneDevice or x.is_deleted() or x.platform() != "cpu":
+            return None
+        return self._export(x)
 
     def quick_gpu(self, x: Any, target: Arrays) -> str | None:
         if x.dtype not in _ORDINARY or type(x.sharding) is not _OneDevice or x.is_deleted() or not x.size:

@@ -13,7 +13,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from bridges.arrays import dlpack
 from bridges.arrays.convert import to_jax
-from bridges.arrays.dtypes import DIFFERENTIABLE
+from bridges.arrays.dtypes import is_differentiable
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import alias
 from bridges.arrays.registry import arrays_named
@@ -73,13 +73,13 @@ class Lifted:
 
     def _forward(self, primals: list[Any]) -> tuple[list[Any], Any]:
         arrays = [primal and primal.value for primal in primals]
-        wanted = tuple(bool(p and p.perturbed and p.value.dtype in DIFFERENTIABLE) for p in primals)
+        wanted = tuple(bool(p and p.perturbed and is_differentiable(p.value.dtype)) for p in primals)
         return self.call(arrays), (arrays, _Static(wanted))
 
     def _backward(self, held: Any, cotangents: list[Any]) -> tuple[list[Any]]:
         arrays, wanted = held[0], held[1].flags
         given = [
-            None if c is None or isinstance(c, SymbolicZero) or c.dtype not in DIFFERENTIABLE else c
+            None if c is None or isinstance(c, SymbolicZero) or not is_differentiable(c.dtype) else c
             for c in cotangents
         ]
         if wanted not in self._gradients:

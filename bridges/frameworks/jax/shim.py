@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from bridges.arrays.dtypes import DIFFERENTIABLE
+from bridges.arrays.dtypes import is_differentiable
 from bridges.errors import ArgumentError
 from bridges.frameworks.jax.arrays import ARRAYS, jax_device
 from bridges.frameworks.jax.guests import EquinoxGuest, FunctionGuest, LinenGuest
@@ -91,7 +91,7 @@ class JaxShim(Shim):
         leaves = [constant if array is None else array for array, constant in zip(arrays, layout.constants)]
         if not program.sources:
             return Result(leaves, layout.structure)
-        floats = [array is not None and array.dtype in DIFFERENTIABLE for array in arrays]
+        floats = [array is not None and is_differentiable(array.dtype) for array in arrays]
         return Result(leaves, layout.structure, ResidualPullback(program, primals, layout, residuals, floats))
 
 

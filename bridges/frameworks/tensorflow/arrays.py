@@ -16,12 +16,18 @@ from bridges.arrays.memory import ALIGNMENT, HostArray, alias, is_shareable
 from bridges.errors import DeviceError
 
 _FLOAT8 = dtypes.named("float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz")
-NUMPY_DTYPES = {tf.as_dtype(dtype): dtype for dtype in (*dtypes.STANDARD, dtypes.BFLOAT16, *_FLOAT8)}
+NUMPY_DTYPES = {tf.as_dtype(dtype): dtype for dtype in dtypes.STANDARD | dtypes.named("bfloat16") | _FLOAT8}
 # TensorFlow has one object for each dtype, and hashing it is slow.
-_STANDARD = frozenset(id(tf.as_dtype(dtype)) for dtype in dtypes.STANDARD)
-_ORDINARY = frozenset(id(tf.as_dtype(dtype)) for dtype in dtypes.ORDINARY)
+_BY_IDENTITY = {id(native): dtype for native, dtype in NUMPY_DTYPES.items()}
+_STANDARD = frozenset(tf.as_dtype(dtype).as_datatype_enum for dtype in dtypes.STANDARD)
+_ORDINARY = frozenset(tf.as_dtype(dtype).as_datatype_enum for dtype in dtypes.ORDINARY)
 _to_dlpack, _from_dlpack = tf.experimental.dlpack.to_dlpack, tf.experimental.dlpack.from_dlpack
-# Not public, and several times as fast as the public route behind it.
+_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+_asarray = np.asarray
+# A tensor's attributes are slow to look up, so these are taken from its class.
+_backing_device = tf.__internal__.EagerTensor.backing_device.__get__
+# Not public, and several times as fast as the public routes behind them.
+_dtype_number = getattr(tf.__internal__.EagerTensor, "_datatype_enum", lambda x: x.dtype.as_datatype_enum)
 _size = getattr(tf.__internal__.EagerTensor, "_num_elements", lambda x: x.shape.num_elements())
 
 
@@ -72,7 +78,7 @@ class TensorFlowArrays(Arrays):
     def plain(self, x: Any) -> Array:
         if not isinstance(x, self.quick_types):
             x = self._read(x)
-        if x.dtype not in NUMPY_DTYPES:
+        if id(x.dtype) not in _BY_IDENTITY and x.dtype not in NUMPY_DTYPES:
             if x.dtype == tf.string:
                 raise self.refuse("a tensor of strings", "Turn text into numbers first, or use x.numpy()")
             if x.dtype.is_quantized:
@@ -97,7 +103,7 @@ class TensorFlowArrays(Arrays):
         return tensor
 
     def dtype(self, x: Array) -> DType:
-        return NUMPY_DTYPES[x.dtype]
+        return _BY_IDENTITY.get(id(x.dtype)) or NUMPY_DTYPES[x.dtype]
 
     def device(self, x: Array) -> str:
         # `device` says GPU also for the int32 tensors that TensorFlow keeps in host memory.
@@ -132,8 +138,8 @@ class TensorFlowArrays(Arrays):
         np.copyto(out, self.view(x) if self.device(x) == "cpu" else x.numpy(), casting="unsafe")
 
     def quick_view(self, x: Any) -> HostArray | None:
-        if id(x.dtype) in _STANDARD and x.backing_device.endswith("CPU:0"):
-            return np.from_dlpack(x)
+        if _dtype_number(x) in _STANDARD and _backing_device(x) == _HOST:
+            return _asarray(x)  # by the buffer protocol, which shares and is read-only
         return None
 
     def quick_share(self, view: HostArray) -> Array | None:
@@ -142,7 +148,7 @@ class TensorFlowArrays(Arrays):
         return None
 
     def quick_capsule(self, x: Any, target: Arrays) -> Any | None:
-        if id(x.dtype) in _ORDINARY and x.backing_device.endswith("CPU:0") and not readonly.cells:
+        if _dtype_number(x) in _ORDINARY and _backing_device(x) == _HOST and not readonly.cells:
             return _to_dlpack(x) if _size(x) > 1 else None
         return None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bridges.arrays.dtypes import DIFFERENTIABLE
+from bridges.arrays.dtypes import is_differentiable
 from bridges.frameworks.tensorflow.arrays import ARRAYS, NUMPY_DTYPES
 from bridges.models.hosting import Gradient, Spec, Step, in_another_thread
 from bridges.models.values import as_value
@@ -50,9 +50,9 @@ def call_step(step: Step, arrays: list[Any], specs: Sequence[Spec | None]) -> li
 
         def backward(*cotangents: Any) -> list[Any]:
             primals = spread(tensors, arrays)
-            wanted = tuple(x is not None and NUMPY_DTYPES.get(x.dtype) in DIFFERENTIABLE for x in primals)
+            wanted = tuple(x is not None and is_differentiable(NUMPY_DTYPES.get(x.dtype)) for x in primals)
             dense = [
-                tf.convert_to_tensor(c) if c is not None and spec.dtype in DIFFERENTIABLE else None
+                tf.convert_to_tensor(c) if c is not None and is_differentiable(spec.dtype) else None
                 for c, spec in zip(cotangents, present)
             ]
             shapes = [

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bridges.arrays.dtypes import DIFFERENTIABLE, DType
+from bridges.arrays.dtypes import DType, is_differentiable
 from bridges.arrays.framework import Array
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_of
 from bridges.frameworks.tensorflow.functions import call_concrete, concrete
@@ -21,7 +21,7 @@ class TensorFlowWeight(Weight):
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
         self.is_parameter = holder.trainable
-        self._is_float = self.dtype in DIFFERENTIABLE
+        self._is_float = is_differentiable(self.dtype)
 
     @property
     def trainable(self) -> bool:

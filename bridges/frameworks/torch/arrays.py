@@ -19,26 +19,37 @@ from bridges.arrays.memory import ALIGNMENT, HostArray, alias
 from bridges.arrays.ranges import range_makers
 from bridges.frameworks.torch import internals
 
-TORCH_DTYPES = {
-    dtype: getattr(torch, dtype.name)
-    for dtype in (*dtypes.STANDARD, dtypes.BFLOAT16, *dtypes.FLOAT8)
-    if hasattr(torch, dtype.name)
+_NAMES = {
+    getattr(torch, name): name
+    for name in (*(dtype.name for dtype in dtypes.STANDARD), *dtypes.SMALL_FLOAT_NAMES)
+    if hasattr(torch, name)
 }
-_NUMPY_DTYPES = {native: dtype for dtype, native in TORCH_DTYPES.items()}
+
+
+@functools.cache
+def _numpy_dtype(native: Any) -> DType:
+    return dtypes.dtype_named(_NAMES[native])
+
+
+@functools.lru_cache(256)
+def _torch_dtype(dtype: DType) -> Any:
+    """None if torch has none."""
+    return getattr(torch, dtype.name) if dtype.isnative and dtype.name in _NAMES.values() else None
+
+
 # NumPy aligns complex numbers less strictly than torch does.
 _REAL = frozenset(dtype for dtype in dtypes.STANDARD if dtype.kind != "c")
-_REAL_NATIVE = frozenset(TORCH_DTYPES[dtype] for dtype in _REAL)
-_ORDINARY_NATIVE = frozenset(TORCH_DTYPES[dtype] for dtype in dtypes.ORDINARY)
+_REAL_NATIVE = frozenset(_torch_dtype(dtype) for dtype in _REAL)
+_ORDINARY_NATIVE = frozenset(_torch_dtype(dtype) for dtype in dtypes.ORDINARY)
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PER_THREAD_STREAM = 2
 _DENSE = (torch.Tensor, torch.nn.Parameter)
-_from_numpy, _strided = torch.from_numpy, torch.strided
+_Tensor, _from_numpy, _strided = torch.Tensor, torch.from_numpy, torch.strided
 
 
 class TorchArrays(Arrays):
     name = "torch"
     types = quick_types = (torch.Tensor,)
-    dtypes = frozenset(TORCH_DTYPES)
     xp = torch
     strides = "forward"
 
@@ -49,7 +60,7 @@ class TorchArrays(Arrays):
             raise self.refuse("a nested (ragged) tensor", "Pass x.unbind(), or pad it")
         if x.layout is not _strided:
             raise self.refuse(f"a sparse tensor ({x.layout})", "Pass x.to_dense(), or its parts")
-        if x.dtype not in _NUMPY_DTYPES:
+        if x.dtype not in _NAMES:
             if x.is_quantized:
                 raise self.refuse("a quantized tensor", "Pass x.dequantize() or x.int_repr()")
             raise self.refuse(f"dtype {x.dtype}", "Cast it with x.to(dtype) first")
@@ -80,7 +91,10 @@ class TorchArrays(Arrays):
         return x.as_subclass(torch.Tensor)
 
     def dtype(self, x: Array) -> DType:
-        return _NUMPY_DTYPES[x.dtype]
+        return _numpy_dtype(x.dtype)
+
+    def holds(self, dtype: DType) -> bool:
+        return _torch_dtype(dtype) is not None
 
     def device(self, x: Array) -> str:
         if x.is_cpu:
@@ -122,7 +136,7 @@ class TorchArrays(Arrays):
 
     def view(self, x: Array) -> HostArray:
         # Unlike a capsule, `numpy()` also stops `resize_` from freeing the memory.
-        dtype = _NUMPY_DTYPES[x.dtype]
+        dtype = _numpy_dtype(x.dtype)
         view: HostArray = (
             x.numpy() if dtype in dtypes.STANDARD else x.view(_BITS[x.itemsize]).numpy().view(dtype)
         )
@@ -132,23 +146,26 @@ class TorchArrays(Arrays):
         if view.dtype in dtypes.STANDARD:
             # "long long" equals int64 but is another type to torch.
             return _from_numpy(view if view.dtype.char not in "qQ" else view.view(view.dtype.name))
-        return _from_numpy(view.view(f"i{view.itemsize}")).view(TORCH_DTYPES[view.dtype])
+        return _from_numpy(view.view(f"i{view.itemsize}")).view(_torch_dtype(view.dtype))
 
     def fill(self, out: HostArray, x: Array) -> None:
         is_viewable = x.is_cpu and self.export_obstacle(x) is None
         if is_viewable and (x.is_contiguous() or out.dtype != self.dtype(x)):
             super().fill(out, x)
-        elif out.dtype in TORCH_DTYPES:
+        elif self.holds(out.dtype):
             # A copy between devices drops the sign of a strided, lazily negated tensor.
             self.share(out).copy_(x if x.is_cpu else x.resolve_conj().resolve_neg())
         else:
             super().fill(out, x.resolve_conj().resolve_neg().cpu())
 
     def quick_view(self, x: Any) -> HostArray | None:
-        if type(x) is torch.Tensor and x.dtype in _REAL_NATIVE and not x.requires_grad and x.is_cpu:
+        if type(x) is _Tensor and x.dtype in _REAL_NATIVE and not x.requires_grad:
             try:
                 return x.numpy()  # type: ignore[no-any-return]
-            except (TypeError, RuntimeError):  # sparse, negated or traced: the full route says which
+            except (
+                TypeError,
+                RuntimeError,
+            ):  # sparse, negated, traced or on a GPU: the full route says which
                 pass
         return None
 
@@ -159,6 +176,20 @@ class TorchArrays(Arrays):
             except (TypeError, ValueError):  # an odd stride on an axis of length 1
                 pass
         return None
+
+    def quick_capsule(self, x: Any, target: Arrays) -> Any | None:
+        if type(x) is _Tensor and x.dtype in _ORDINARY_NATIVE and not x.requires_grad:
+            try:
+                view = x.numpy()  # for the reason given in `view`
+                if view.flags.c_contiguous and view.size and not x.data_ptr() % ALIGNMENT:
+                    return view.__dlpack__()
+            except (TypeError, RuntimeError):
+                pass
+        return None
+
+    def quick_copy(self, view: HostArray) -> Array | None:
+        shared = self.quick_share(view)
+        return None if shared is None else shared.clone()  # on several threads, unlike NumPy's copy
 
     def quick_gpu(self, x: Any, target: Arrays) -> str | None:
         if not (
@@ -188,7 +219,7 @@ class TorchArrays(Arrays):
 
     def duplicate(self, x: Array, dtype: DType, device: str) -> Array:
         source = x if device == self.device(x) else x.resolve_conj().resolve_neg()
-        return torch.empty(x.shape, dtype=TORCH_DTYPES[dtype], device=device).copy_(source)
+        return torch.empty(x.shape, dtype=_torch_dtype(dtype), device=device).copy_(source)
 
     def stream(self, device: str) -> int:
         return internals.raw_stream(gpu_index(device)) or 1
@@ -205,7 +236,7 @@ class TorchArrays(Arrays):
         torch.manual_seed(seed)
 
     def zeros(self, shape: Sequence[int], dtype: DType, device: str) -> Array:
-        return torch.zeros(shape, dtype=TORCH_DTYPES[dtype], device=device)
+        return torch.zeros(shape, dtype=_torch_dtype(dtype), device=device)
 
 
 @functools.lru_cache(256)

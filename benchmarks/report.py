@@ -1,0 +1,46 @@
+"""Timings as a table and as a chart."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.measure import Timing
+from bridges.text import format_table
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def _row(timing: Timing) -> tuple[str, ...]:
+    ours, theirs = map(_duration, timing.seconds) if timing.seconds else ("", "")
+    spread = " ({:.2f}-{:.2f})".format(*timing.quartiles) if timing.quartiles else ""
+    verdict = (
+        timing.target and f"{timing.target:.3g}x {'met' if timing.speedup >= timing.target else 'MISSED'}"
+    )
+    return timing.work, timing.against, ours, theirs, f"{timing.speedup:.2f}x{spread}", verdict or ""
+
+
+def print_timings(title: str, timings: Sequence[Timing]) -> None:
+    header = title, "against", "ours", "theirs", "speed-up (quartiles)", "target"
+    print(format_table(header, map(_row, timings)), end="\n\n", flush=True)
+
+
+def draw_chart(timings: Sequence[Timing], path: Path) -> None:
+    from matplotlib.figure import Figure  # the GPU benchmark runs without it
+
+    figure = Figure(figsize=(9, 1 + 0.27 * len(timings)), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{timing.work} / {timing.against}" for timing in timings]
+    speedups = [timing.speedup for timing in timings]
+    colours = ["tab:blue" if timing.speedup >= timing.target else "tab:orange" for timing in timings]
+    bars = axes.barh(labels, [speedup - 1 for speedup in speedups], left=1, color=colours)
+    axes.bar_label(bars, [f"{speedup:.2f}x" for speedup in speedups], padding=6, fontsize=8)
+    axes.scatter([timing.target for timing in timings], labels, marker="|", color="black", label="target")
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(xscale="log", xlim=(0.3, 20), xlabel="their time over ours; orange misses its target")
+    axes.set_xticks([0.5, 1, 2, 5, 10], ["0.5x", "1x", "2x", "5x", "10x"])
+    axes.invert_yaxis()
+    axes.margins(y=0.01)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=90)

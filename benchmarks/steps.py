@@ -1,0 +1,73 @@
+"""Training steps and gradient passes. All take half the squared output as the loss."""
+
+import jax
+import optax
+import torch
+
+import bridges as br
+
+RATE = 1e-5
+
+
+def wrapped_step(raw, x, kind=br.Adam, **options):
+    model = br.wrap(raw)
+    optimizer = kind(model, lr=RATE, **options)
+
+    def step():
+        y, backward = model.forward(x)
+        backward(y, inputs=False)
+        optimizer.step()
+        return y
+
+    return step
+
+
+def torch_step(module, x, kind=torch.optim.Adam, parameters=None, **options):
+    optimizer = kind(parameters or module.parameters(), lr=RATE, fused=True, **options)
+
+    def step():
+        y = module(x)
+        y.backward(y.detach())
+        optimizer.step()
+        optimizer.zero_grad()
+        return y.detach()
+
+    return step
+
+
+def jax_step(function, params, x):
+    optimizer = optax.adam(RATE)
+    carried = [params, optimizer.init(params)]
+
+    @jax.jit(donate_argnums=(0, 1))
+    def update(params, moments, x):
+        y, pull = jax.vjp(lambda params: function(params, x), params)
+        updates, moments = optimizer.update(pull(y)[0], moments)
+        return y, optax.apply_updates(params, updates), moments
+
+    def step():
+        y, carried[0], carried[1] = jax.block_until_ready(update(*carried, x))
+        return y
+
+    return step
+
+
+def torch_gradients(function, x):
+    x = torch.tensor(x, requires_grad=True)
+    sources = [x, *(function.parameters() if isinstance(function, torch.nn.Module) else ())]
+
+    def pull():
+        y = function(x)
+        return torch.autograd.grad(y, sources, y.detach())[0]
+
+    return pull
+
+
+def jax_gradients(function, params, x):
+    @jax.jit
+    def pull(params, x):
+        y, vjp = jax.vjp(function, params, x)
+        return vjp(y)
+
+    x = jax.numpy.asarray(x)
+    return lambda: jax.block_until_ready(pull(params, x))[1]
