@@ -9,7 +9,7 @@ from bridges.arrays.devices import choose_device, parse_device
 from bridges.arrays.dtypes import parse_dtype
 from bridges.arrays.framework import Arrays
 from bridges.arrays.registry import arrays_named, arrays_of, resolve
-from bridges.arrays.routes import Route, copy_if_needed, find_route, no_route
+from bridges.arrays.routes import Route, copy_if_needed, no_route, route_between
 from bridges.arrays.transfers import open_logs
 from bridges.errors import ArgumentError, BridgesError
 
@@ -79,7 +79,7 @@ def _convert_leaf(leaf: Any, target: Arrays, copy: bool | None, device: Any, dty
         return leaf
     routes = routes_to(target.name)
     if type(leaf) not in routes:
-        routes[type(leaf)] = find_route(type(leaf), source, target)
+        routes[type(leaf)] = route_between(type(leaf), source, target)  # type: ignore[arg-type]
     may_copy = copy is None or bool(copy)
     if may_copy and device is None and dtype is None and not open_logs:
         copied = copy_if_needed(leaf, source, target, bool(copy))

@@ -100,14 +100,14 @@ def _check_range(x: Array, source: Arrays, device: str, have: DType, want: DType
         check_range(np, _host_copy(x, source, have), have, want)
 
 
-def _is_read_only(x: Array, view: HostArray, source: Arrays) -> bool:
+def is_read_only(x: Array, view: HostArray, source: Arrays) -> bool:
     if source.mutable:
         return not view.flags.writeable
     return source.is_cached(x) or (bool(readonly.cells) and readonly.is_protected(address(view)))
 
 
 def _host_obstacle(x: Array, view: HostArray, source: Arrays, target: Arrays) -> str | None:
-    if target.mutable and not target.has_read_only and _is_read_only(x, view, source):
+    if target.mutable and not target.has_read_only and is_read_only(x, view, source):
         return (
             "read-only memory" if source.mutable else "memory that is read-only or that its framework caches"
         )
@@ -120,7 +120,7 @@ def _host_obstacle(x: Array, view: HostArray, source: Arrays, target: Arrays) ->
 def _share_on_host(x: Array, view: HostArray, source: Arrays, target: Arrays) -> Array:
     if target.has_read_only:
         return target.share(view)
-    read_only = _is_read_only(x, view, source)
+    read_only = is_read_only(x, view, source)
     # An axis of length 1 may have any stride, and the frameworks refuse some.
     loan = alias(view.squeeze(), writable=True).reshape(view.shape)
     if read_only:

@@ -3,6 +3,7 @@
 A route shares the array or returns None, and `crossing` then decides. Routes never cast or move.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,8 @@ _BY_CAPSULE = {
 }
 
 
-def find_route(cls: type, source: Arrays, target: Arrays) -> Route:
+@functools.cache
+def route_between(cls: type, source: Arrays, target: Arrays) -> Route:
     if source is target or not source.has_shortcuts(cls):
         return no_route
     on_host = _host_route(cls, source, target)

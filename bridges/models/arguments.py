@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import optree
+
 from bridges.arrays import trees
 from bridges.errors import ArgumentError
 from bridges.models.values import Value
@@ -15,6 +17,15 @@ class ArgsKwargs:
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+optree.register_pytree_node(  # several times as fast as the general code for dataclasses
+    ArgsKwargs,  # type: ignore[arg-type]
+    lambda call: ((call.args, call.kwargs), None, ("args", "kwargs")),  # type: ignore[attr-defined]
+    lambda _, fields: ArgsKwargs(*fields),  # type: ignore[arg-type, return-value]
+    path_entry_type=optree.GetAttrEntry,
+    namespace=trees.NAMESPACE,
+)
 
 
 def pack(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -163,8 +163,7 @@ def _plan(
             weight.write(placed(weight, array))
             weight.gradient = None
             if optimizer is not None:
-                optimizer.states.pop(weight, None)
-                optimizer.averaged.pop(weight, None)
+                optimizer.forget(weight)
         if optimizer is not None:
             optimizer.averaged |= {weight: placed(weight, array) for weight, array in averages.items()}
             for name, weight in stepped.items():

@@ -46,6 +46,14 @@ class Derivative:
         results = list(map(slot_of, gradients))
         return gradients, Derivative(extended, [*self.sources, *given], results, self.params)
 
+    def padded(self, sources: int = 0, results: int = 0) -> "Derivative":
+        """With so many more sources and results at the end, which have no gradient."""
+        if not sources and not results:
+            return self
+        return Derivative(
+            self.tape, [*self.sources, *[None] * sources], [*self.results, *[None] * results], self.params
+        )
+
     def pull_seeds(
         self,
         seeds: Sequence[tuple[Slot, Value]],

@@ -1,12 +1,11 @@
 """Keeps a host's writable array and a guest's weight on one piece of memory."""
 
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 from bridges.arrays.framework import Array, Arrays
 from bridges.models.values import Value
-from bridges.models.weights import Weight
+from bridges.models.weights import Weight, by_class
 
 
 class Link:
@@ -19,45 +18,53 @@ class Link:
 
     def __init__(self, weight: Weight, host: Arrays) -> None:
         self.weight, self.host = weight, host
-        self.array: Array = None
         self._loan: Callable[[], object] = lambda: None
+        self.reset()
+
+    def reset(self) -> None:
+        """Make the next `synchronize` start from the guest's value."""
+        self.array: Array = None
+        self.is_lent = False
 
     def _lend(self) -> tuple[Array, Callable[[], object]]:
-        guest, device = self.weight.arrays, self.host.device(self.array)
-        if device == "cpu":
-            view = self.host.view(self.array)
+        guest = self.weight.arrays
+        if self._view is not None:
+            view = self._view.view()
             return guest.share(view), weakref.ref(view)
-        lent = Value(self.array, self.host).to(guest, device)
+        lent = Value(self.array, self.host).to(guest, self.host.device(self.array))
         return lent, weakref.ref(lent) if guest.is_one_object_a_buffer else lambda: True
 
     def _take_over(self, current: Array) -> None:
         """Move the host to the guest's value."""
-        guest = self.weight.arrays
+        guest, device = self.weight.arrays, self.weight.device
         why = None if guest.mutable else "the host writes to its parameters"
-        self.array = Value(current, guest).to(self.host, self.weight.device, why=why)
-        if not guest.mutable and 0 not in self.array.shape:
+        self.array = Value(current, guest).to(self.host, device, why=why)
+        self._address = None if 0 in self.array.shape else self.host.address(self.array)
+        self.is_lent = not guest.mutable and self._address is not None
+        if self.is_lent:
+            self._view = self.host.view(self.array) if device == "cpu" else None
             lent, self._loan = self._lend()
             self.weight.bind(lent)
 
     def _is_on(self, current: Array) -> bool:
-        if self.array is None or 0 in self.array.shape:
-            return self.array is not None
-        return self.weight.arrays.address(current) == self.host.address(self.array)
+        return self.array is not None and (
+            self._address is None or self._address == self.weight.arrays.address(current)
+        )
 
 
-def synchronize(links: Sequence[Link]) -> list[Link]:
+def synchronize(links: Iterable[Link]) -> list[Link]:
     """Bring both sides together, the guest's change first. Returns the links whose `array` is a new one."""
-    moved = []
-    groups: defaultdict[type[Weight], list[Link]] = defaultdict(list)
+    moved, lent = [], {}
     for link in links:
-        if link.array is not None and not link.weight.arrays.mutable and 0 not in link.array.shape:
-            groups[type(link.weight)].append(link)
+        if link.is_lent:
+            lent[link.weight] = link
         elif not link._is_on(current := link.weight.read()):
             link._take_over(current)
             moved.append(link)
-    for kind, group in groups.items():
-        arrays, loans = zip(*(link._lend() for link in group))
-        previous = kind.exchange([link.weight for link in group], list(arrays))
+    for weights in by_class(lent):
+        group = [lent[weight] for weight in weights]
+        arrays, loans = zip(*[link._lend() for link in group])
+        previous = weights[0].exchange(weights, list(arrays))
         changed = [None if link._is_on(current) else current for link, current in zip(group, previous)]
         del previous
         for link, current, array, loan in zip(group, changed, arrays, loans):

@@ -6,20 +6,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from bridges.arrays import trees
 from bridges.arrays.devices import parse_device
-from bridges.arrays.dtypes import is_differentiable
 from bridges.arrays.framework import Array
-from bridges.arrays.registry import arrays_of
-from bridges.errors import BridgesError
-from bridges.models import ops
 from bridges.models.arguments import pack, spread
-from bridges.models.derivatives import Backward, Derivative, Vjp
+from bridges.models.derivatives import Backward, Vjp
+from bridges.models.passes import Pass
 from bridges.models.run import Run
 from bridges.models.stages import stage_scope
-from bridges.models.values import Place, Slot, Value, as_value, slot_of
 from bridges.models.weights import Weight, bound, match
 from bridges.text import format_table
 
@@ -63,14 +56,13 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Inference. Outputs come in the framework and on the device of the first array argument."""
-        run = Run(False, None)
-        _, _, outputs, structure, home = self._run(run, args, kwargs, False)
-        return _deliver(outputs, structure, home)
+        return self.perform(Run(False, None), args, kwargs, False).deliver()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Backward]:
         """A training pass: the outputs, and the function that takes their gradient."""
-        y, penalty, vjp = self.record(Run(True, []), args, kwargs, True)
-        return y, Backward(vjp, penalty)
+        done = self.perform(Run(True, []), args, kwargs, True)
+        vjp = done.vjp()
+        return done.deliver(), Backward(vjp, done.penalty)
 
     def apply(
         self,
@@ -94,61 +86,41 @@ class Model:
             wanted: The parameters to differentiate by. By default, all that are trainable.
             inputs: Whether to differentiate by the inputs, or one flag for each of their leaves.
         """
-        run = Run(training, [])
-        run.replayable, run.is_pure = True, state is not None
-        run.random = None if key is None else np.random.default_rng(key)
         weights = self.weights()
-        run.wanted = None if wanted is None else {weights[name] for name in wanted}
-        values = match(weights, params, None) if params else {}
-        carried = (
-            {} if state is None else match(weights, {**self.state(), **state}, "state is updated in place")
-        )
-        with bound(values), bound(carried):
-            y, penalty, vjp = self.record(run, args, kwargs or {}, inputs, values)
-            updated = None if state is None else self.state()
+        chosen = None if wanted is None else {weights[name] for name in wanted}
+        run = Run.for_host(training, key, chosen, state is not None)
+        done, updated = self.perform_on(weights, params or {}, state, run, args, kwargs or {}, inputs)
+        vjp, penalty = done.vjp(), done.penalty
         vjp.names = weights if set(vjp.weights) <= set(weights.values()) else self.weights()  # built just now
-        return Applied(y, updated, penalty and penalty.give(penalty.arrays, penalty.device), vjp)
+        return Applied(done.deliver(), updated, penalty and penalty.give(penalty.arrays, penalty.device), vjp)
 
-    def record(
+    def perform(self, run: Run, args: Args, kwargs: Kwargs, track: bool | Sequence[bool]) -> Pass:
+        """One pass on the caller's arrays. `track` says which leaves may get a gradient."""
+        done = Pass(pack(args, kwargs), track)
+        run.caller = done.home and done.home.arrays
+        done.finish(run, self.run(run, *spread(done.inputs, args, kwargs)))
+        return done
+
+    def perform_on(
         self,
+        weights: Mapping[str, Weight],
+        params: Mapping[str, Array],
+        state: Mapping[str, Array] | None,
         run: Run,
         args: Args,
         kwargs: Kwargs,
         track: bool | Sequence[bool],
-        params: Mapping[Weight, Array] | None = None,
-    ) -> tuple[Any, Value | None, Vjp]:
-        """Run on a tape. Returns the outputs, the penalty and their derivative."""
-        assert run.tape is not None
-        sources, inputs, outputs, structure, home = self._run(run, args, kwargs, track)
-        penalty = ops.add(run.tape, run.penalties) if run.penalties else None
-        results = [_result_slot(leaf) for leaf in outputs]
-        used = (source for record in run.tape for source in record.sources if isinstance(source, Weight))
-        weights = list(dict.fromkeys(used))
-        derivative = Derivative(run.tape, sources + weights, [*results, slot_of(penalty)], params or {})
-        return _deliver(outputs, structure, home), penalty, Vjp(derivative, inputs, structure, weights)
-
-    def _run(
-        self, run: Run, args: Args, kwargs: Kwargs, track: bool | Sequence[bool]
-    ) -> tuple[list[Any], trees.Structure, list[Any], trees.Structure, Place | None]:
-        packed = pack(args, kwargs)
-        leaves, structure = trees.flatten(packed)
-        values = [as_value(leaf) for leaf in leaves]
-        home, slots = None, []
-        for index, (leaf, value) in enumerate(zip(leaves, values)):
-            if type(value) is Value:
-                home = home or Place(value.arrays, value.device)
-                if track is True or (track and track[index]):
-                    value.track()
-                if (mask := getattr(leaf, "_keras_mask", None)) is not None:
-                    value.mask = as_value(mask)
-                slots.append(value.slot)
-            else:
-                if home is None and (arrays := arrays_of(leaf)) and not arrays.is_holder:
-                    home = Place(arrays, arrays.home("cpu"))
-                slots.append(None)
-        run.caller = home.arrays if home else None
-        y = self.run(run, *spread(structure.unflatten(values), args, kwargs))
-        return slots, structure, *trees.flatten(y), home
+    ) -> tuple[Pass, dict[str, Array] | None]:
+        """The same on other values of the model's `weights`, as in `apply`. It also returns the new state."""
+        if not params and state is None:
+            return self.perform(run, args, kwargs, track), None
+        values, carried = match(weights, params, None), {}
+        if state is not None:
+            carried = match(weights, {**_state(weights), **state}, "state is updated in place")
+        with bound(values | carried):
+            done = self.perform(run, args, kwargs, track)
+            done.params = values
+            return done, None if state is None else _state(weights)
 
     # Weights
 
@@ -167,11 +139,14 @@ class Model:
                     names[weight] = prefix + name
         return {name: weight for weight, name in names.items()}
 
-    def trainable_weights(self) -> set[Weight]:
+    def unfrozen_weights(self) -> set[Weight]:
+        """Those that are used outside any `frozen`."""
         if self.freezes:
             return set()
-        own = {weight for weight in self.own_weights().values() if weight.trainable}
-        return own.union(*(stage.trainable_weights() for stage in self.stages().values()))
+        return set(self.own_weights().values()).union(*(s.unfrozen_weights() for s in self.stages().values()))
+
+    def trainable_weights(self) -> set[Weight]:
+        return {weight for weight in self.unfrozen_weights() if weight.trainable}
 
     def parameters(self) -> dict[str, Array]:
         """Every parameter, frozen or not, in its own framework and not copied."""
@@ -179,10 +154,7 @@ class Model:
 
     def state(self) -> dict[str, Array]:
         """The buffers, such as running statistics."""
-        weights = self.weights().items()
-        return {
-            name: weight.read() for name, weight in weights if not (weight.is_parameter or weight.is_seed)
-        }
+        return _state(self.weights())
 
     def gradients(self) -> dict[str, Array]:
         """The gradients since the last step, of the parameters that have one."""
@@ -246,27 +218,7 @@ def _count(model: Model, among: set[Weight] | None = None) -> int:
     return sum(math.prod(w.shape) for w in weights if w.is_parameter and (among is None or w in among))
 
 
-def _result_slot(leaf: Any) -> Slot | None:
-    if type(leaf) is not Value:
-        return None
-    if leaf.slot is not None:
-        return leaf.slot
-    return Slot(leaf) if is_differentiable(leaf.dtype) else None
-
-
-def _deliver(outputs: list[Any], structure: trees.Structure, home: Place | None) -> Any:
-    leaves: list[Any] = []
-    try:
-        for leaf in outputs:
-            if type(leaf) is not Value:
-                leaves.append(leaf)
-                continue
-            arrays, device = home or (leaf.arrays, leaf.device)
-            array = leaf.give(arrays, device)
-            if leaf.mask is not None and hasattr(array, "__dict__"):
-                array._keras_mask = leaf.mask.give(arrays, device)
-            leaves.append(array)
-    except BridgesError as error:
-        error.locate(trees.path(structure, len(leaves), "y"))
-        raise
-    return structure.unflatten(leaves)
+def _state(weights: Mapping[str, Weight]) -> dict[str, Array]:
+    return {
+        name: weight.read() for name, weight in weights.items() if not (weight.is_parameter or weight.is_seed)
+    }

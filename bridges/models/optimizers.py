@@ -54,6 +54,8 @@ class Optimizer:
         self.states: dict[Weight, State] = {}
         self.averaged: dict[Weight, Array] = {}
         self._updaters: dict[Arrays, Updater] = {}
+        self._groups: list[tuple[Updater, list[Weight], list[State]]] = []
+        self._layout: object = None  # what the groups are right for
         self._stages = list({id(stage): stage for _, stage in self.model.walk()}.values())
         shims = [stage for stage in self._stages if isinstance(stage, Shim)]
         self._may_overflow = any(shim.loss_scale for shim in shims)
@@ -92,6 +94,12 @@ class Optimizer:
             name: self.averaged.get(weight, weight.read()) for name, weight in weights if weight.is_parameter
         }
 
+    def forget(self, weight: Weight) -> None:
+        """Drop the weight's state and average."""
+        self.states.pop(weight, None)
+        self.averaged.pop(weight, None)
+        self._layout = None
+
     def state_of(self, weight: Weight) -> State:
         """The weight's state, created or moved to where the weight now is."""
         place = (weight.arrays, weight.device, weight.dtype)
@@ -113,8 +121,8 @@ class Optimizer:
         return state
 
     def _weights(self) -> list[Weight]:
-        found = (weight for stage in self._stages for weight in stage.own_weights().values())
-        return [weight for weight in dict.fromkeys(found) if weight.is_parameter]
+        found = {weight: None for stage in self._stages for weight in stage.own_weights().values()}
+        return [weight for weight in found if weight.is_parameter]
 
     def _updater(self, arrays: Arrays) -> Updater:
         if arrays not in self._updaters:
@@ -137,20 +145,30 @@ class Optimizer:
                 weight.gradient = weight.gradient * factor
         return True
 
-    def _update(self, weights: list[Weight], lr: float) -> None:
-        if self.natives:
-            taken = {weight for shim in self.natives for weight in shim.own_weights().values()}
-            weights = [weight for weight in weights if weight not in taken]
+    def _group(self, weights: list[Weight]) -> list[tuple[Updater, list[Weight], list[State]]]:
+        """The weights that one call can update. They stay together for as long as the same ones are stepped."""
         groups: defaultdict[tuple[Any, ...], list[Weight]] = defaultdict(list)
         for weight in weights:
             state = self.state_of(weight)
             groups[state.place, state.step].append(weight)
-        for (place, _), group in groups.items():
-            states = [self.states[weight] for weight in group]
+        return [
+            (self._updater(group[0].arrays), group, [self.states[weight] for weight in group])
+            for group in groups.values()
+        ]
+
+    def _update(self, weights: list[Weight], lr: float) -> None:
+        if self.natives:
+            taken = {weight for shim in self.natives for weight in shim.own_weights().values()}
+            weights = [weight for weight in weights if weight not in taken]
+        layout = weights, [weight.placement for weight in weights]
+        if layout != self._layout:
+            self._groups, self._layout = self._group(weights), layout
+        for updater, group, states in self._groups:
             for state in states:
                 state.step += 1
-            gradients = [weight.dense_gradient() for weight in group]
-            self._updater(place[0]).update(self.rule, group, gradients, states, lr)
+            updater.update(
+                self.rule, group, [weight.densify(weight.gradient) for weight in group], states, lr
+            )
         for weight in weights:
             if weight.switch is not None:
                 weight.constrain()

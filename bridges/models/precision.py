@@ -82,5 +82,6 @@ def widen(leaves: list[object], precision: str) -> list[DType | None]:
     dtypes = [leaf.dtype if isinstance(leaf, Value) else None for leaf in leaves]
     for leaf, dtype in zip(leaves, dtypes):
         if isinstance(leaf, Value) and dtype is not None and dtype.name == precision:
-            leaf.array, leaf.fresh = leaf.to(leaf.arrays, leaf.device, FLOAT32), leaf.arrays.mutable
+            leaf.array = leaf.to(leaf.arrays, leaf.device, FLOAT32)
+            leaf.dtype, leaf.fresh = FLOAT32, leaf.arrays.mutable
     return dtypes

@@ -97,7 +97,9 @@ def _measure(model: Model, shims: list[Shim], args: tuple[Any, ...], kwargs: dic
 
     shapes: dict[str, Any] = {}
     with record_transfers() as log:
-        _, _, vjp = model.record(Run(True, []).but(watcher=watch, shapes=shapes), args, kwargs, True)
+        done = model.perform(Run(True, []).but(watcher=watch, shapes=shapes), args, kwargs, True)
+        vjp = done.vjp()
+        done.deliver()
         vjp.watcher = watch
         vjp.pull([(slot, constant(1, slot)) for slot in vjp.derivative.results if slot], True, retain=False)
     for name, y in shapes.items():

@@ -1,10 +1,8 @@
 """What all stages of one forward pass have in common."""
 
-import copy
-from collections.abc import Collection, Hashable
+import itertools
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
-
-import numpy as np
 
 from bridges.arrays.framework import Arrays
 from bridges.models.stages import Watcher
@@ -19,7 +17,7 @@ class Run:
     Attributes:
         tape: Where stages record their pullbacks, or None for inference.
         wanted: The weights to differentiate by, or None for all that are trainable.
-        random: Gives each stage its seed, if the pass has a key.
+        seeds: One for each stage in turn, if the pass has a key.
         replayable: Whether stages must keep what a second derivative needs.
         is_pure: Whether the caller relies on the pass being repeatable.
         device: Where stages with no device of their own compute.
@@ -29,7 +27,7 @@ class Run:
     """
 
     wanted: Collection[Weight] | None = None
-    random: "np.random.Generator | None" = None
+    seeds: Iterator[int] | None = None
     watcher: Watcher | None = None
     shapes: dict[str, Any] | None = None
     device: str | None = None
@@ -42,9 +40,20 @@ class Run:
         self.penalties: list[Value] = []
         self.regularized: set[Hashable] = set()
 
+    @classmethod
+    def for_host(
+        cls, training: bool, key: Hashable, wanted: Collection[Weight] | None, is_pure: bool
+    ) -> "Run":
+        """A pass whose derivative can be differentiated again. `key` is None, or made of integers."""
+        run = cls(training, [])
+        run.replayable, run.is_pure, run.wanted = True, is_pure, wanted
+        if key is not None:
+            run.seeds = (hash((key, stage)) % 2**31 for stage in itertools.count())
+        return run
+
     def but(self, **changes: Any) -> "Run":
-        changed = copy.copy(self)
-        vars(changed).update(changes)
+        changed = object.__new__(Run)
+        vars(changed).update(vars(self), **changes)
         return changed
 
     def label(self, name: str) -> str:

@@ -22,12 +22,17 @@ class Snapshot:
     """Tells, in a few nanoseconds an item, whether some live collections still hold the same objects."""
 
     def __init__(self, views: list[Iterable[Any]]) -> None:
-        self.views = views
-        self.items = list(chain.from_iterable(views))
+        # The lists in which libraries track their layers have slow iterators of their own.
+        self.lists = [view for view in views if issubclass(type(view), list)]
+        self.others = [view for view in views if not issubclass(type(view), list | tuple)]
+        self.items = self._take()
+
+    def _take(self) -> list[Any]:
+        return list(chain.from_iterable(chain(self.others, map(list.__iter__, self.lists))))  # type: ignore[arg-type]
 
     def changed(self) -> bool:
-        now = list(chain.from_iterable(self.views))
-        return len(now) != len(self.items) or not all(map(operator.is_, now, self.items))
+        now = self._take()
+        return len(now) != len(self.items) or any(map(operator.is_not, now, self.items))
 
 
 class _Captured:
@@ -67,7 +72,9 @@ class Settings:
         self.revision = 0
 
     def refresh(self) -> None:
-        if self._snapshot.changed() or any(array.tobytes() != data for array, data in self._arrays):
+        if self._snapshot.changed() or (
+            self._arrays and any(a.tobytes() != data for a, data in self._arrays)
+        ):
             self.key = self._read()
             self.revision += 1
 

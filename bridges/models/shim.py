@@ -1,8 +1,7 @@
 """What all shims have in common: everything between a `Value` and a call inside one framework."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -49,6 +48,7 @@ class Result(NamedTuple):
     leaves: list[Any]
     structure: trees.Structure
     pullback: Pullback | None = None
+    fresh: bool = False  # whether it is certain that nothing else holds the memory of any leaf
 
 
 class Shim(Stage):
@@ -225,11 +225,9 @@ class Shim(Stage):
         call = Call(
             leaves, structure, tracked, wanted, parameters, mode, device, writes, run.replayable, keyed
         )
-        if run.random is None:
-            result = self.execute(call)
-        else:
-            with self._seeded(weights, run.random):
-                result = self.execute(call)
+        result = (
+            self.execute(call) if run.seeds is None else self._execute_seeded(call, weights, next(run.seeds))
+        )
         if result is None:
             return self.compute(run, label, args, kwargs)
         run.regularized.update(mode.regularizers)
@@ -276,23 +274,27 @@ class Shim(Stage):
         dtypes = {weight.dtype for weight in weights.values() if weight.is_parameter}
         return FLOAT64 not in dtypes if dtypes else self.guest.will_have_narrow_weights()
 
-    @contextmanager
-    def _seeded(self, weights: Mapping[str, Weight], random: "np.random.Generator") -> Iterator[None]:
+    def _execute_seeded(self, call: Call, weights: Mapping[str, Weight], seed: int) -> Result | None:
+        generators = [weight for weight in weights.values() if weight.is_seed]
         before = self.random_state()
         try:
             if before:
-                self.seed_generators(int(random.integers(2**31)))
-            with bound(seeds.draw_states(weights.values(), random)):
-                yield
+                self.seed_generators(seed)
+            if not generators:
+                return self.execute(call)
+            with bound(seeds.draw_states(generators, np.random.default_rng(seed))):
+                return self.execute(call)
         finally:
             self.set_random_state(before)
 
     def _publish(self, run: Run, label: str, result: Result, sources: list[Any], mask: Value | None) -> Any:
-        leaves, structure, pullback = result
+        leaves, structure, pullback, fresh = result
         for index, leaf in enumerate(leaves):
-            value = leaves[index] = as_value(leaf)
+            value = leaves[index] = None if leaf is None else as_value(leaf)
             if type(value) is Value:
-                value.fresh = self.trusting or (value.array is leaf and value.arrays.is_exclusive(leaf))
+                value.fresh = (
+                    self.trusting or fresh or (value.array is leaf and value.arrays.is_exclusive(leaf))
+                )
                 value.borrowed = False
         if self.precision is not None:
             dtypes = widen(leaves, self.precision)

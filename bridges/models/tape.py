@@ -14,6 +14,7 @@ from bridges.models.stages import Watcher, stage_scope
 from bridges.models.values import Slot, Value, slot_of
 
 Gradients = list[Array | None]
+Flags = tuple[bool, ...]
 
 
 class Pullback:
@@ -42,6 +43,7 @@ class Pullback:
         )
 
     def is_fresh(self, gradient: Array) -> bool:
+        """Whether nothing else holds the memory of a gradient that the last call returned."""
         return False
 
 
@@ -69,10 +71,10 @@ def backpropagate(
     needed = {*wanted, ALWAYS}
     for record in tape:
         if not needed.isdisjoint(record.sources):
-            needed.update(slot for slot in record.outputs if slot is not None)
+            needed.update(filter(None, record.outputs))
     totals: dict[Hashable, Value] = {}
     for slot, seed in seeds:
-        _accumulate(totals, slot, seed, onto)
+        totals[slot] = _sum(slot, totals[slot], seed, onto) if slot in totals else seed
     remaining = list(tape) if retain else tape
     while remaining:
         record = remaining.pop()
@@ -83,7 +85,8 @@ def backpropagate(
                 outgoing = _pull(record, incoming, mask, retain, onto)
             for source, gradient in zip(record.sources, outgoing):
                 if gradient is not None:
-                    _accumulate(totals, source, gradient, onto)
+                    known = totals.get(source)
+                    totals[source] = gradient if known is None else _sum(source, known, gradient, onto)
     return totals
 
 
@@ -120,13 +123,9 @@ def _pull(
     return outgoing
 
 
-def _accumulate(totals: dict[Hashable, Value], key: Hashable, gradient: Value, onto: Tape | None) -> None:
-    if key not in totals:
-        totals[key] = gradient
-        return
+def _sum(source: Hashable, first: Value, second: Value, onto: Tape | None) -> Value:
     from bridges.models.ops import add  # ops are recorded on tapes in turn
 
-    first = totals[key]
-    if isinstance(key, Slot):
-        first, gradient = (part.moved(key.arrays, key.device, key.dtype) for part in (first, gradient))
-    totals[key] = add(onto, [first, gradient])
+    if isinstance(source, Slot):
+        first, second = (part.moved(source.arrays, source.device, source.dtype) for part in (first, second))
+    return add(onto, [first, second])

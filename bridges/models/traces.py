@@ -3,7 +3,7 @@
 import enum
 import types
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -42,9 +42,16 @@ class TraceCache(Generic[_Trace]):
     def add(self, key: Hashable, trace: _Trace) -> None:
         self.count += 1
         self._misses.pop(key, None)
-        self.traces[key] = trace
-        if len(self.traces) > MAX_KEPT:
-            del self.traces[next(iter(self.traces))]
+        remembered(self.traces, key, lambda: trace)
+
+
+def remembered(cache: dict[Any, _Trace], key: Hashable, make: Callable[[], _Trace]) -> _Trace:
+    """What `cache` has for `key`, or else what `make` gives. The oldest entry makes room for it."""
+    if key not in cache:
+        cache[key] = make()
+        if len(cache) > MAX_KEPT:
+            del cache[next(iter(cache))]
+    return cache[key]
 
 
 def static_key(leaf: Any) -> Hashable | None:
@@ -73,6 +80,11 @@ def call_key(call: Call, settings: Hashable, positions: list[int], arrays: Hasha
         tuple(call.tracked),
         tuple(call.weights),
     )
+
+
+def common_shape(first: Sequence[int | None], second: Sequence[int | None]) -> tuple[int | None, ...]:
+    """None for each axis in which they differ."""
+    return tuple(size if size == other else None for size, other in zip(first, second))
 
 
 def same_results(first: HostArray, second: HostArray) -> bool:

@@ -15,7 +15,7 @@ from bridges.models.values import zeros
 from bridges.models.weights import Box, Weight
 
 
-@dataclass
+@dataclass(eq=False)
 class State:
     """What an optimizer keeps for one weight. As in torch, `step` counts that weight's own updates."""
 

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bridges.arrays.convert import routes_to
-from bridges.arrays.crossing import cross
-from bridges.arrays.dtypes import DType, is_differentiable, is_numeric
+from bridges.arrays.crossing import cross, is_read_only
+from bridges.arrays.dtypes import STANDARD, DType, is_differentiable, is_numeric
 from bridges.arrays.framework import Array, Arrays
-from bridges.arrays.memory import allocate
+from bridges.arrays.memory import alias, allocate
 from bridges.arrays.registry import arrays_named, arrays_of, resolve
-from bridges.arrays.routes import copy_on_host, find_route
+from bridges.arrays.routes import copy_on_host, route_between
 from bridges.arrays.transfers import open_logs
 from bridges.errors import UnsupportedArrayError
 
@@ -23,7 +22,7 @@ class Slot:
 
     def __init__(self, value: "Value") -> None:
         self.arrays, self.device, self.dtype = value.arrays, value.device, value.dtype
-        self.shape = value.shape
+        self.shape: tuple[int, ...] = tuple(value.array.shape)
         self.barred = False  # named in `no_grad`
 
     @property
@@ -44,7 +43,7 @@ class Value:
         mask: Which positions along its leading axes are no padding.
     """
 
-    __slots__ = ("array", "arrays", "borrowed", "fresh", "mask", "slot")
+    __slots__ = ("array", "arrays", "borrowed", "device", "dtype", "fresh", "mask", "slot")
 
     def __init__(
         self,
@@ -55,15 +54,8 @@ class Value:
         borrowed: bool = False,
     ) -> None:
         self.array, self.arrays, self.slot, self.fresh, self.borrowed = array, arrays, slot, fresh, borrowed
+        self.device, self.dtype = arrays.device(array), arrays.dtype(array)
         self.mask: Value | None = None
-
-    @property
-    def dtype(self) -> DType:
-        return self.arrays.dtype(self.array)
-
-    @property
-    def device(self) -> str:
-        return self.arrays.device(self.array)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,21 +74,26 @@ class Value:
         checked: bool = True,
     ) -> Array:
         """The array in another place. `why` forces a copy."""
-        array = self.array
+        array, source = self.array, self.arrays
         if device == self.device and (dtype is None or dtype == self.dtype):
-            if why is None and arrays is self.arrays:
+            if why is None and arrays is source:
                 return array
-            if not open_logs and (result := self._by_shortcut(arrays, device, why is not None)) is not None:
+            if open_logs:
+                result = None
+            elif why is None:
+                result = route_between(type(array), source, arrays)(array)  # type: ignore[arg-type]
+            else:
+                result = copy_on_host(array, source, arrays) if device == "cpu" else None
+            if result is not None:
                 return result
-        return cross(array, self.arrays, arrays, device, dtype, why, checked=checked)
+        return cross(array, source, arrays, device, dtype, why, checked=checked)
 
-    def _by_shortcut(self, arrays: Arrays, device: str, copy: bool) -> Array | None:
-        if copy:
-            return copy_on_host(self.array, self.arrays, arrays) if device == "cpu" else None
-        routes, cls = routes_to(arrays.name), type(self.array)
-        if cls not in routes:
-            routes[cls] = find_route(cls, self.arrays, arrays)
-        return routes[cls](self.array)
+    def _hand_over(self, arrays: Arrays, device: str, dtype: DType | None, checked: bool) -> Array:
+        """The fresh array, for a holder who may write to it."""
+        array = self.to(arrays, device, dtype, None, checked)
+        if arrays.has_read_only and not self.arrays.mutable and not array.flags.writeable:
+            return array.copy() if is_read_only(self.array, array, self.arrays) else alias(array, True)
+        return array
 
     def moved(self, arrays: Arrays, device: str, dtype: DType | None = None) -> "Value":
         array = self.to(arrays, device, dtype, checked=False)
@@ -116,20 +113,31 @@ class Value:
         checked: bool = True,
     ) -> Array:
         """The array for a stage that may write to it, or keep it beyond the call."""
+        fresh, self.fresh = self.fresh, False
+        if writes and fresh:
+            return self._hand_over(arrays, device, dtype, checked)
         why = None
-        if writes and not self.fresh:
+        if writes:
             why = "the stage may write to it"
         elif keeps and self.borrowed:
             why = "the stage keeps it, and the caller may refill it"
-        self.fresh = False
         return self.to(arrays, device, dtype, why, checked)
 
     def give(self, arrays: Arrays, device: str, dtype: DType | None = None) -> Array:
         """The array as the caller's own: an edit on either side does not reach the other."""
-        is_safe = self.fresh or not (arrays.mutable or self.arrays.mutable)
-        self.fresh = False
+        fresh, self.fresh = self.fresh, False
+        if fresh:
+            return self._hand_over(arrays, device, dtype, dtype is None)
+        is_safe = not (arrays.mutable or self.arrays.mutable)
         why = None if is_safe else "the model may still use it, and the caller may write to it"
-        return self.to(arrays, device, dtype, why, checked=dtype is None)
+        return self.to(arrays, device, dtype, why, dtype is None)
+
+    def deliver(self, arrays: Arrays, device: str) -> Array:
+        """An output for the caller, with its mask."""
+        array = self.give(arrays, device)
+        if self.mask is not None and hasattr(array, "__dict__"):
+            array._keras_mask = self.mask.give(arrays, device)
+        return array
 
 
 class Place(NamedTuple):
@@ -147,17 +155,19 @@ def as_value(leaf: Any) -> Any:
     if arrays is None:
         return leaf
     try:
-        array, arrays = resolve(leaf, arrays)
+        array, arrays = resolve(leaf, arrays) if arrays.is_holder else (arrays.plain(leaf), arrays)
     except UnsupportedArrayError:
         return leaf
-    if arrays.has_read_only:  # NumPy, which also has text and other byte orders
+    if (
+        arrays.has_read_only and array.dtype not in STANDARD
+    ):  # NumPy, which also has text and other byte orders
         if not is_numeric(array.dtype):
             return leaf
         if not array.dtype.isnative:
             return Value(
                 cross(array, arrays, arrays, dtype=array.dtype.newbyteorder("=")), arrays, fresh=True
             )
-    return Value(array, arrays, borrowed=arrays.mutable)
+    return Value(array, arrays, None, False, arrays.mutable)
 
 
 def from_host(values: Any, arrays: Arrays, device: str) -> Array:

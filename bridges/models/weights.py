@@ -1,9 +1,9 @@
 """One handle for each parameter or buffer, whatever its framework."""
 
+import functools
 import math
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Self
 
 from bridges.arrays.dtypes import DType, is_differentiable
@@ -22,6 +22,7 @@ class Weight:
         is_parameter: False for state, such as running statistics.
         is_seed: Whether it is the state of a random number generator.
         is_saved: Whether checkpoints hold it.
+        writes_in_place: Whether `write` copies the array, and so does not keep it.
         gradient: The sum of the gradients since the last step, or None.
         switch: An object whose `trainable` says whether it is frozen, such as a Keras variable.
     """
@@ -30,6 +31,7 @@ class Weight:
     is_parameter = True
     is_seed = False
     is_saved = True
+    writes_in_place = False
     switch: Any = None
     gradient: Array = None
 
@@ -47,11 +49,17 @@ class Weight:
 
     @property
     def trainable(self) -> bool:
-        return (
-            self.is_parameter
-            and (self.switch is None or self.switch.trainable)
-            and is_differentiable(self.dtype)
-        )
+        return self.is_parameter and self._is_float and (self.switch is None or self.switch.trainable)
+
+    @functools.cached_property
+    def _is_float(self) -> bool:
+        return is_differentiable(self.dtype)
+
+    @property
+    def placement(self) -> Hashable:
+        """Changes when the device or the dtype does. It is read at each step."""
+        array = self.read()
+        return self.arrays.device(array), array.dtype
 
     @property
     def dtype(self) -> DType:
@@ -84,10 +92,15 @@ class Weight:
 
     @classmethod
     def exchange(cls, weights: list[Any], arrays: list[Array]) -> list[Array]:
-        """Bind several weights at once, and return what they held."""
+        """Bind all of several weights or none, and return what they held."""
         previous = [weight.read() for weight in weights]
-        for weight, array in zip(weights, arrays):
-            weight.bind(array)
+        try:
+            for weight, array in zip(weights, arrays):
+                weight.bind(array)
+        except BaseException:
+            for weight, array in zip(weights, previous):
+                weight.bind(array)
+            raise
         return previous
 
     def densify(self, gradient: Array) -> Array:
@@ -108,11 +121,15 @@ class Weight:
 
     def fit(self, name: str, given: Any, why: str | None) -> Array:
         """A user's array in this weight's framework, device and dtype. `why` forces a copy."""
+        return Value(*resolve(given, self.check(name, given))).to(self.arrays, self.device, self.dtype, why)
+
+    def check(self, name: str, given: Any) -> Arrays:
+        """The framework of a user's array, which must have this weight's shape."""
         arrays = arrays_of(given)
         if arrays is None or tuple(given.shape) != self.shape:
             found = type(given).__name__ if arrays is None else f"shape {tuple(given.shape)}"
             raise ArgumentError(f"{name!r} needs an array of shape {self.shape}, but got {found}")
-        return Value(*resolve(given, arrays)).to(self.arrays, self.device, self.dtype, why)
+        return arrays
 
 
 class Box(Weight):
@@ -169,16 +186,49 @@ def has_handle(holder: Any) -> bool:
 
 def match(weights: Mapping[str, Weight], given: Mapping[str, Any], why: str | None) -> dict[Weight, Array]:
     """Pair users' named arrays with weights. Nothing is changed, so a misfit loses nothing."""
-    for name in given.keys() - weights.keys():
-        raise ArgumentError(f"the model has no weight {name!r}. Its names start with {list(weights)[:4]}")
+    _check_names(weights, given)
     return {weights[name]: weights[name].fit(name, array, why) for name, array in given.items()}
 
 
-@contextmanager
-def bound(values: Mapping[Weight, Array]) -> Iterator[None]:
-    """Give weights other values inside the block."""
-    with ExitStack() as undo:
-        for weight, array in values.items():
-            undo.callback(weight.bind, weight.read())
-            weight.bind(array)
-        yield
+def check_fit(weights: Mapping[str, Weight], given: Mapping[str, Any]) -> None:
+    """The errors of `match`, for arrays that have no values yet."""
+    _check_names(weights, given)
+    for name, array in given.items():
+        weights[name].check(name, array)
+
+
+def _check_names(weights: Mapping[str, Weight], given: Mapping[str, Any]) -> None:
+    for name in given.keys() - weights.keys():
+        raise ArgumentError(f"the model has no weight {name!r}. Its names start with {list(weights)[:4]}")
+
+
+class bound:
+    """Gives weights other values inside a `with` block."""
+
+    __slots__ = ("previous", "values")
+
+    def __init__(self, values: Mapping[Weight, Array]) -> None:
+        self.values = values
+
+    def __enter__(self) -> None:
+        self.previous: list[tuple[list[Weight], list[Array]]] = []
+        try:
+            for weights in by_class(self.values):
+                arrays = [self.values[weight] for weight in weights]
+                self.previous.append((weights, weights[0].exchange(weights, arrays)))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        for weights, arrays in self.previous:
+            weights[0].exchange(weights, arrays)
+        self.previous.clear()
+
+
+def by_class(weights: Iterable[Weight]) -> Iterable[list[Weight]]:
+    """The groups that `Weight.exchange` can take."""
+    groups: dict[type, list[Weight]] = {}
+    for weight in weights:
+        groups.setdefault(type(weight), []).append(weight)
+    return groups.values()

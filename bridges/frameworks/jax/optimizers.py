@@ -14,10 +14,10 @@ from bridges.arrays.memory import HostArray
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.models.rules import AdamRule, Rule, Slots, descent_gradient
 from bridges.models.updater import NativeOptimizer, State, Updater
-from bridges.models.weights import Weight
+from bridges.models.weights import Box, Weight
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _step(
     rule: Rule, params: list[Array], gradients: list[Array], slots: list[Slots], scalars: Array
 ) -> list[tuple[Array, Slots]]:
@@ -38,7 +38,17 @@ def _adam(rule: Any, param: Array, gradient: Array, slots: Slots, scalars: Any) 
     return keep * param - size * direction, {"exp_avg": state.mu, "exp_avg_sq": state.nu}
 
 
+class _Slot(Box):
+    """JAX owns its memory, so that each step can donate it."""
+
+    def write(self, array: Array) -> None:
+        self.array = jnp.copy(array)
+
+
 class JaxUpdater(Updater):
+    def new_slot(self, weight: Weight) -> Weight:
+        return _Slot(ARRAYS.zeros(weight.shape, weight.dtype, weight.device), ARRAYS)
+
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)  # type: ignore[no-any-return]
 

@@ -11,11 +11,9 @@ from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.models.shim import Call
-from bridges.models.tape import Gradients, Pullback
+from bridges.models.tape import Flags, Gradients, Pullback
 from bridges.models.watched import WatchedGuest
 from bridges.models.weights import Weight
-
-Flags = tuple[bool, ...]
 
 
 @jax.tree_util.register_static
@@ -44,6 +42,11 @@ def _is_inexact(x: Any) -> bool:
 def conjugated(arrays: Sequence[Array | None]) -> list[Array | None]:
     """JAX's complex gradients are the conjugates of the other frameworks'."""
     return [jnp.conj(x) if x is not None and x.dtype.kind == "c" else x for x in arrays]
+
+
+def are_new(results: Sequence[Array | None], arguments: Sequence[Array]) -> bool:
+    """XLA gives each result of a compiled call a buffer of its own, but JAX may hand an argument back."""
+    return not jax.config.jax_disable_jit and set(map(id, results)).isdisjoint(map(id, arguments))
 
 
 class Function:
@@ -176,4 +179,13 @@ class ResidualPullback(RecomputingPullback):
         own = iter(self.residuals)
         residuals = [next(own) if place is None else self.primals[place] for place in self.layout.forwarded]
         given = [array for array in cotangents if array is not None]
-        return self.program.backward((self.layout, residuals), given, tuple(wanted))  # type: ignore[no-any-return]
+        gradients: Gradients = self.program.backward((self.layout, residuals), given, tuple(wanted))
+        self.gave_new = self.program.again.compile and are_new(gradients, given + residuals)
+        return gradients
+
+    def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
+        self.gave_new = False  # the second derivative may hold them
+        return super().differentiate(cotangents, wanted)
+
+    def is_fresh(self, gradient: Array) -> bool:
+        return self.gave_new

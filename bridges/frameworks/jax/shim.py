@@ -6,10 +6,11 @@ from typing import Any
 import jax
 
 from bridges.arrays.dtypes import is_differentiable
+from bridges.arrays.registry import arrays_of
 from bridges.errors import ArgumentError
 from bridges.frameworks.jax.arrays import ARRAYS, jax_device
 from bridges.frameworks.jax.guests import EquinoxGuest, FunctionGuest, LinenGuest
-from bridges.frameworks.jax.programs import Program, ResidualPullback
+from bridges.frameworks.jax.programs import Program, ResidualPullback, are_new
 from bridges.models.guest import Guest
 from bridges.models.shim import Call, Result, Shim
 from bridges.models.traces import TraceCache, call_key
@@ -84,15 +85,19 @@ class JaxShim(Shim):
             self.guest.settings.absorb()
         for index, value in zip(layout.updated, state):
             program.weights[index].bind(value)
-        if (
-            call.device == "cpu"
-        ):  # dispatch is asynchronous, and the caller may refill an input that is shared
+        # Dispatch is asynchronous, and the caller may refill an input that is shared.
+        if call.device == "cpu":
             next((array.block_until_ready() for array in (*arrays, *state) if array is not None), None)
         leaves = [constant if array is None else array for array, constant in zip(arrays, layout.constants)]
+        fresh = (
+            program.again.compile and are_new(arrays, primals) and not any(map(arrays_of, layout.constants))
+        )
         if not program.sources:
-            return Result(leaves, layout.structure)
+            return Result(leaves, layout.structure, None, fresh)
         floats = [array is not None and is_differentiable(array.dtype) for array in arrays]
-        return Result(leaves, layout.structure, ResidualPullback(program, primals, layout, residuals, floats))
+        return Result(
+            leaves, layout.structure, ResidualPullback(program, primals, layout, residuals, floats), fresh
+        )
 
 
 def is_model(candidate: Any) -> bool:

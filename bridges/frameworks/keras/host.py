@@ -17,9 +17,10 @@ from bridges.arrays.convert import to_numpy
 from bridges.arrays.dtypes import parse_dtype
 from bridges.arrays.registry import arrays_named, framework_named
 from bridges.errors import BackwardError
-from bridges.models.hosting import Invocation, Spec, lock_of, split_call, unbuilt_stage
+from bridges.models.hosting import unbuilt_stage
 from bridges.models.model import Model
-from bridges.models.traces import MAX_KEPT
+from bridges.models.steps import Invocation, Spec, lock_of, split_call
+from bridges.models.traces import remembered
 from bridges.models.weights import Sample, Weight
 
 
@@ -56,7 +57,8 @@ class _Mirror(keras.Variable):
 
     def _pass_on(self, value: Any) -> None:
         with self.lock:
-            self.weight.write(self.weight.fit(self.name, value, "Keras may reuse its memory"))
+            why = None if self.weight.writes_in_place else "Keras may reuse its memory"
+            self.weight.write(self.weight.fit(self.name, value, why))
             self.sample = Sample([self.weight], parameters_only=False)
 
     def take_over(self) -> None:
@@ -118,26 +120,19 @@ class KerasHost(keras.Layer):
         self, args: Any, kwargs: Any, training: bool
     ) -> tuple[Invocation, list[Any], list[Spec | None]]:
         """The step for a call, its input arrays, and the shapes of its results."""
-        structure, constants, positions, inputs = split_call(args, kwargs)
+        signature, inputs = split_call(args, kwargs)
         specs = [Spec(tuple(x.shape), parse_dtype(keras.backend.standardize_dtype(x.dtype))) for x in inputs]
-        key = [Spec((2,), np.dtype("int32"))]
         if self.mirrors is None:
-            _backend().outside_traces(
-                Invocation(self.guest, structure, constants, positions, [], None, False).infer, [*specs, None]
-            )
+            _backend().outside_traces(Invocation(self.guest, signature, [], None, False).infer, specs)
             _backend().outside_traces(self._adopt_weights)
         mirrors = dict(self.mirrors or {})
         params = [name for name, mirror in mirrors.items() if mirror.weight.is_parameter]
-        state = [name for name in mirrors if name not in params]
-        step = _CheckedInvocation(self.guest, structure, constants, positions, params, state, training)
-        signature = structure, tuple(map(repr, constants)), tuple(specs), training
-        known = self._shapes.known
-        if signature not in known:
-            if len(known) >= MAX_KEPT:
-                known.clear()
-            shapes = _backend().outside_traces(step.infer, specs + [None] * len(mirrors) + key)
-            known[signature] = shapes, step.outputs
-        shapes, step.outputs = known[signature]
+        state = [name for name, mirror in mirrors.items() if not mirror.weight.is_parameter]
+        step = _CheckedInvocation(self.guest, signature, params, state, training)
+        kind = signature.structure, tuple(map(repr, signature.constants)), tuple(specs), training
+        shapes, step.outputs = remembered(
+            self._shapes.known, kind, lambda: (_backend().outside_traces(step.infer, specs), step.outputs)
+        )
         step.mirrors = tuple(mirrors.values())
         return step, inputs, shapes
 

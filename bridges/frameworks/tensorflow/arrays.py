@@ -40,7 +40,7 @@ def device_of(name: str) -> str:
     spec = tf.DeviceSpec.from_string(name)
     if spec.device_type != "GPU":
         return "cpu"
-    if spec.device_index >= _gpu_count():
+    if spec.device_index >= gpu_count():
         raise DeviceError(
             "TensorFlow numbers its GPUs differently from the other frameworks. Choose GPUs with "
             "CUDA_VISIBLE_DEVICES, not with tf.config.set_visible_devices or logical devices"
@@ -49,7 +49,7 @@ def device_of(name: str) -> str:
 
 
 @functools.cache
-def _gpu_count() -> int:
+def gpu_count() -> int:
     """How many of TensorFlow's GPUs have the number that CUDA gives them."""
     visible, physical = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
     if len(tf.config.list_logical_devices("GPU")) != len(visible):
@@ -153,7 +153,7 @@ class TensorFlowArrays(Arrays):
         return None
 
     def reaches(self, device: str) -> bool:
-        return device == "cpu" or (is_gpu(device) and gpu_index(device) < _gpu_count())
+        return device == "cpu" or (is_gpu(device) and gpu_index(device) < gpu_count())
 
     def upload(self, view: HostArray, device: str) -> Array:
         with tf.device(device_name(device)):

@@ -1,6 +1,5 @@
-"""A step inside TensorFlow's autograd, for `as_keras`. Backward runs the pass again, with the same key."""
+"""A step inside TensorFlow's autograd, for `as_keras`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,63 +7,64 @@ import tensorflow as tf
 
 from bridges.arrays.dtypes import is_differentiable
 from bridges.frameworks.tensorflow.arrays import ARRAYS, NUMPY_DTYPES
-from bridges.models.hosting import Gradient, Spec, Step, in_another_thread
-from bridges.models.values import as_value
+from bridges.models.hosting import in_another_thread
+from bridges.models.steps import Spec, Step
+from bridges.models.tickets import TICKET, Keeping, Resuming
 
 
 def call_python(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Sequence[Any]) -> Any:
-    """Unlike `tf.numpy_function`, this copies nothing. Its own gradient is never used."""
+    """Unlike `tf.numpy_function`, this leaves tensors on their device. Its own gradient is never used."""
+    if tf.executing_eagerly():
+        return in_another_thread(function, *tensors)
+    return tf.py_function(as_written(function), tensors, dtypes)
 
-    isolated = functools.partial(in_another_thread, function)
-    return (
-        isolated(*tensors)
-        if tf.executing_eagerly()
-        else tf.py_function(as_written(isolated), tensors, dtypes)
-    )
+
+def _spread(tensors: Sequence[Any], pattern: Sequence[Any]) -> list[Any]:
+    remaining = iter(tensors)
+    return [None if item is None else next(remaining) for item in pattern]
+
+
+def _gradient_spec(x: Any) -> Spec | None:
+    dtype = None if x is None else NUMPY_DTYPES.get(x.dtype)
+    return Spec(tuple(x.shape), dtype) if dtype is not None and is_differentiable(dtype) else None
 
 
 def call_step(step: Step, arrays: list[Any], specs: Sequence[Spec | None]) -> list[Any]:
-    present = [spec for spec in specs if spec]
-
-    def spread(tensors: Sequence[Any], pattern: Sequence[Any]) -> list[Any]:
-        remaining = iter(tensors)
-        return [None if item is None else next(remaining) for item in pattern]
+    given = [None if x is None else tf.convert_to_tensor(x) for x in arrays]
+    shapes = list(map(_gradient_spec, given))
+    pattern = [None if x is None else True for x in given]
+    kept = Keeping(step, tuple(map(bool, shapes)))
+    # A graph's backward is traced before its forward runs. Eagerly, the mode is the only hint.
+    kept.is_needed = tf.executing_eagerly() and step.training
+    present = [spec for spec in (*specs, TICKET) if spec]
 
     def compute(*tensors: Any) -> list[Any]:
-        given = spread(tensors, arrays)
-        results = step.evaluate(given, (False,) * len(given))[0]
-        values = [None if result is None else as_value(result) for result in results]
+        primals = _spread(tensors, pattern)
+        results = kept.evaluate(primals, (False,) * len(primals))[0]
         return [
-            tf.zeros_like(given[index])
+            tf.zeros_like(primals[index])
             if value is None
             else value.give(ARRAYS, ARRAYS.home(value.device), spec.dtype)
-            for index, (value, spec) in enumerate(zip(values, specs))
+            for index, (value, spec) in enumerate(zip(results, (*specs, TICKET)))
             if spec
         ]
 
     @tf.custom_gradient
     def differentiable(*tensors: Any) -> Any:
-        outputs = call_python(compute, tensors, [tf.as_dtype(spec.dtype) for spec in present])
-        for output, spec in zip(outputs, present):
+        *outputs, ticket = call_python(compute, tensors, [tf.as_dtype(spec.dtype) for spec in present])
+        for output, spec in zip((*outputs, ticket), present):
             output.set_shape(spec.shape)
 
         def backward(*cotangents: Any) -> list[Any]:
-            primals = spread(tensors, arrays)
-            wanted = tuple(x is not None and is_differentiable(NUMPY_DTYPES.get(x.dtype)) for x in primals)
-            dense = [
-                tf.convert_to_tensor(c) if c is not None and is_differentiable(spec.dtype) else None
-                for c, spec in zip(cotangents, present)
-            ]
-            shapes = [
-                Spec(tuple(x.shape), NUMPY_DTYPES[x.dtype]) if flag else None
-                for x, flag in zip(primals, wanted)
-            ]
-            gradients = call_step(Gradient(step, wanted), primals + spread(dense, specs), shapes)
-            return [gradient for gradient, x in zip(gradients, primals) if x is not None]
+            kept.is_needed = True
+            dense = [c if is_differentiable(spec.dtype) else None for c, spec in zip(cotangents, present)]
+            arguments = [*_spread(tensors, pattern), *_spread(dense, specs), ticket]
+            gradients = call_step(Resuming(kept), arguments, shapes)
+            return [gradient for gradient, is_given in zip(gradients, pattern) if is_given]
 
         return outputs, backward
 
-    return spread(differentiable(*(tf.convert_to_tensor(x) for x in arrays if x is not None)), specs)
+    return _spread(differentiable(*(x for x in given if x is not None)), specs)
 
 
 def with_value(function: Callable[[Any], None], tensor: Any) -> None:

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from bridges.arrays.framework import Array, Arrays
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name
-from bridges.frameworks.tensorflow.functions import call_concrete, concrete
+from bridges.frameworks.tensorflow.functions import Graph
 from bridges.frameworks.tensorflow.weights import TensorFlowWeight
 from bridges.models.rules import AdamRule, Rule, descent_gradient
-from bridges.models.traces import MAX_KEPT
+from bridges.models.traces import remembered
 from bridges.models.updater import State, Updater
 from bridges.models.values import from_host
 from bridges.models.weights import Weight
@@ -24,7 +24,7 @@ from bridges.models.weights import Weight
 class TensorFlowUpdater(Updater):
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(arrays)
-        self._traces: dict[Hashable, tuple[Any, list[Array], list[State]]] = {}
+        self._traces: dict[Hashable, Graph] = {}
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return tf.function(function, autograph=False)  # type: ignore[no-any-return]
@@ -42,28 +42,16 @@ class TensorFlowUpdater(Updater):
         self, rule: Rule, weights: list[Weight], gradients: list[Array], states: list[State], lr: float
     ) -> None:
         scalars = from_host(np.array(rule.scalars(lr, states[0].step)), ARRAYS, "cpu")
-        key = tuple(map(id, states))
-        if key not in self._traces:
-            if len(self._traces) >= MAX_KEPT:
-                self._traces.clear()
 
-            def step(scalars: Array, *gradients: Array) -> None:
-                numbers = tf.unstack(tf.cast(scalars, self.widened(gradients[0]).dtype))
-                for weight, gradient, state in zip(weights, gradients, states):
-                    _update(
-                        self,
-                        rule,
-                        weight.holder,
-                        gradient,
-                        {n: s.holder for n, s in state.slots.items()},
-                        numbers,
-                    )
+        def step(scalars: Array, *gradients: Array) -> None:
+            numbers = tf.unstack(tf.cast(scalars, self.widened(gradients[0]).dtype))
+            for weight, gradient, state in zip(weights, gradients, states):
+                slots = {name: slot.holder for name, slot in state.slots.items()}
+                _update(self, rule, weight.holder, gradient, slots, numbers)
 
-            specs = [tf.TensorSpec.from_tensor(tensor) for tensor in (scalars, *gradients)]
-            function = concrete(step, specs)
-            self._traces[key] = function, list(function.captured_inputs), states
-        function, captures, _ = self._traces[key]
-        call_concrete(function, [scalars, *gradients], captures)
+        arguments = [scalars, *gradients]
+        specs = map(tf.TensorSpec.from_tensor, arguments)
+        remembered(self._traces, tuple(states), lambda: Graph(step, list(specs)))(arguments)
 
 
 def _update(

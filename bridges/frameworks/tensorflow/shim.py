@@ -9,13 +9,13 @@ import tensorflow as tf
 from bridges.arrays.framework import Array, Arrays
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.tensorflow import eager
-from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name
+from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name, gpu_count
 from bridges.frameworks.tensorflow.guests import ModuleGuest, Trackable
 from bridges.frameworks.tensorflow.tracing import Shapes, Trace
 from bridges.models.guest import Guest
 from bridges.models.shim import Call, Result, Shim
 from bridges.models.tape import Gradients, Pullback
-from bridges.models.traces import TraceCache, call_key, same_results
+from bridges.models.traces import TraceCache, call_key, common_shape, same_results
 from bridges.models.watched import WatchedGuest
 from bridges.models.weights import Weight, bound
 
@@ -64,7 +64,7 @@ class TensorFlowShim(Shim):
         """A variable cannot leave its device. The computation moves, and reads it from there."""
 
     def execute(self, call: Call) -> Result | None:
-        if not ARRAYS.reaches("cuda:0"):
+        if not gpu_count():
             return self._execute(call)
         with tf.device(device_name(call.device)):
             return self._execute(call)
@@ -118,7 +118,7 @@ class TensorFlowShim(Shim):
             return None
         # An axis that has had two sizes is left open, so the number of traces is bounded by that of axes.
         seen = self._shapes.get(family, shapes)
-        general = seen if seen == shapes else tuple(map(_common_shape, seen, shapes))
+        general = seen if seen == shapes else tuple(map(common_shape, seen, shapes))
         for attempt in (general,) if general == shapes else (general, shapes):
             trace = self.traces.traces.get((family, attempt)) or self._trace(call, positions, family, attempt)
             if isinstance(trace, Trace):
@@ -147,10 +147,6 @@ class TensorFlowShim(Shim):
         return trace
 
 
-def _common_shape(first: tuple[int | None, ...], second: tuple[int | None, ...]) -> tuple[int | None, ...]:
-    return tuple(size if size == other else None for size, other in zip(first, second))
-
-
 def _same_outputs(first: list[Any], second: list[Any]) -> bool:
     return all(same_results(np.asarray(a), np.asarray(b)) for a, b in zip(first, second) if eager.is_float(a))
 
@@ -171,7 +167,7 @@ class _Replayable(Pullback):
 
     def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
         with bound(self.state):
-            outputs, _, pullback = eager.record(self.guest, self.call, self.call.leaves, self.TAPES)
+            outputs, _, pullback, _ = eager.record(self.guest, self.call, self.call.leaves, self.TAPES)
         if not _same_outputs(self.outputs, outputs):
             raise UnsupportedOperationError(
                 "a second derivative runs this stage again, and that gave other outputs: its weights "

@@ -13,14 +13,13 @@ import tensorflow as tf
 from bridges.arrays.framework import Array
 from bridges.frameworks.tensorflow import eager
 from bridges.frameworks.tensorflow.arrays import ARRAYS
-from bridges.frameworks.tensorflow.functions import call_concrete, concrete
+from bridges.frameworks.tensorflow.functions import Graph
 from bridges.models.guest import Guest
 from bridges.models.shim import Call, Result
-from bridges.models.tape import Gradients, Pullback
+from bridges.models.tape import Flags, Gradients, Pullback
 from bridges.models.traces import static_key
 
 Shapes = tuple[tuple[int | None, ...], ...]
-Flags = tuple[bool, ...]
 
 
 class _Backward:
@@ -36,8 +35,8 @@ class _Backward:
             return [gradient for gradient in gradients if gradient is not None]
 
         specs = [tf.TensorSpec(y.shape, y.dtype) for y, flag in zip(pullback.outputs, given) if flag]
-        self.function = concrete(backward, specs)
-        self.captures = list(self.function.captured_inputs)
+        self.function = Graph(backward, specs)
+        self.captures = self.function.captures
 
     def connect(self, residuals: list[Array]) -> bool:
         """Find the captures among the forward function's outputs. False if one is missing."""
@@ -52,7 +51,7 @@ class _Backward:
             own if place is None else residuals[place] for place, own in zip(self.places, self.captures)
         ]
         arguments = [array for array, flag in zip(cotangents, self.given) if flag]
-        found = iter(call_concrete(self.function, arguments, captures))
+        found = iter(self.function(arguments, captures))
         return [next(found) if flag else None for flag in self.found]
 
 
@@ -62,7 +61,7 @@ class Trace:
             leaves = list(call.leaves)
             for position, tensor in zip(positions, tensors):
                 leaves[position] = tensor
-            outputs, self.structure, self.pullback = eager.record(guest, call, leaves)
+            outputs, self.structure, self.pullback, _ = eager.record(guest, call, leaves)
             self.places = [place for place, y in enumerate(outputs) if isinstance(y, tf.Tensor)]
             self.constants = [None if isinstance(y, tf.Tensor) else _constant(y) for y in outputs]
             self.residuals: list[Array] = []
@@ -78,9 +77,8 @@ class Trace:
         specs = [
             tf.TensorSpec(shape, call.leaves[position].dtype) for position, shape in zip(positions, shapes)
         ]
-        self.forward = concrete(forward, specs)
-        self.captures = list(self.forward.captured_inputs)
-        graph = self.forward.graph.as_graph_def()
+        self.forward = Graph(forward, specs)
+        graph = self.forward.concrete.graph.as_graph_def()
         operations = {
             node.op for body in (graph.node, *(f.node_def for f in graph.library.function)) for node in body
         }
@@ -91,7 +89,7 @@ class Trace:
         call = call._replace(leaves=[])  # the closure above must not keep the first batch alive
 
     def __call__(self, tensors: list[Array]) -> Result:
-        results = call_concrete(self.forward, tensors, self.captures)
+        results = self.forward(tensors)
         leaves = list(self.constants)
         for place, tensor in zip(self.places, results):
             leaves[place] = tensor
@@ -102,7 +100,7 @@ class Trace:
     def backward(self, given: Flags, wanted: Flags) -> _Backward:
         """Leaving out an output is not the same as zeros: zero times an infinite derivative is NaN."""
         if (given, wanted) not in self.backwards:
-            with self.forward.graph.as_default():
+            with self.forward.concrete.graph.as_default():
                 partial = _Backward(self.pullback, given, wanted)
             self.backwards[given, wanted] = partial if partial.connect(self.residuals) else self.complete
         return self.backwards[given, wanted]

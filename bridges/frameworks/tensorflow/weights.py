@@ -1,14 +1,16 @@
 """TensorFlow's variables."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import tensorflow as tf
 
-from bridges.arrays.dtypes import DType, is_differentiable
+from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_of
-from bridges.frameworks.tensorflow.functions import call_concrete, concrete
+from bridges.frameworks.tensorflow.functions import Graph
+from bridges.models.traces import remembered
 from bridges.models.weights import Weight
 
 
@@ -16,16 +18,15 @@ class TensorFlowWeight(Weight):
     """A read shares the variable's buffer. While it is held, TensorFlow writes to a new one."""
 
     arrays = ARRAYS
-    _exchange: tuple[list[Weight], Any] | None = None
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
         self.is_parameter = holder.trainable
-        self._is_float = is_differentiable(self.dtype)
+        self._exchanges: dict[tuple[Weight, ...], Graph] = {}  # by the other weights of the group
 
-    @property
-    def trainable(self) -> bool:
-        return self.is_parameter and self._is_float and (self.switch is None or self.switch.trainable)
+    @functools.cached_property
+    def placement(self) -> Hashable:
+        return self.device, self.dtype
 
     @functools.cached_property
     def dtype(self) -> DType:
@@ -37,7 +38,11 @@ class TensorFlowWeight(Weight):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.holder.shape if self.holder.shape.is_fully_defined() else self.read().shape)
+        return tuple(self.read().shape) if self._fixed_shape is None else self._fixed_shape
+
+    @functools.cached_property
+    def _fixed_shape(self) -> tuple[int, ...] | None:
+        return tuple(self.holder.shape) if self.holder.shape.is_fully_defined() else None
 
     def read(self) -> Array:
         return self.holder.value()
@@ -47,20 +52,23 @@ class TensorFlowWeight(Weight):
 
     @classmethod
     def exchange(cls, weights: list[Any], arrays: list[Array]) -> list[Array]:
-        """One call of a graph costs as much as two or three eager operations."""
-        first = weights[0]
-        if first._exchange is None or first._exchange[0] != weights[1:]:
-            variables = [weight.holder for weight in weights]
+        """One call of a graph costs as much as one or two eager operations."""
+        if len(weights) == 1:
+            return super().exchange(weights, arrays)
+        graph = remembered(weights[0]._exchanges, tuple(weights[1:]), lambda: _exchange_graph(weights))
+        return list(graph(arrays))
 
-            def exchange(*arrays: Array) -> list[Array]:
-                previous = [variable.value() for variable in variables]
-                for variable, array in zip(variables, arrays):
-                    variable.assign(array, read_value=False)
-                return previous
 
-            first._exchange = weights[1:], concrete(exchange, list(map(tf.TensorSpec.from_tensor, arrays)))
-        function = first._exchange[1]
-        return list(call_concrete(function, arrays, function.captured_inputs))
+def _exchange_graph(weights: list[Weight]) -> Graph:
+    variables = [weight.holder for weight in weights]
+
+    def exchange(*arrays: Array) -> list[Array]:
+        previous = [variable.value() for variable in variables]
+        for variable, array in zip(variables, arrays):
+            variable.assign(array, read_value=False)
+        return previous
+
+    return Graph(exchange, [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables])
 
 
 def weight_for_variable(variable: Any) -> Weight:

@@ -116,8 +116,7 @@ class TorchArrays(Arrays):
         # Keeps channels-last, on which the speed of convolutions depends.
         return x.clone()
 
-    def is_exclusive(self, x: Array) -> bool:
-        return internals.is_exclusive(x)
+    is_exclusive = staticmethod(internals.is_exclusive)
 
     def capsule(self, x: Array, stream: int | None = None) -> Any:
         # The capsule holds an alias, which `x.data = other` leaves alone.

@@ -1,4 +1,4 @@
-"""Any model inside torch's autograd."""
+"""Any model as a torch module."""
 
 import copy
 import dataclasses
@@ -11,106 +11,24 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from bridges.errors import BackwardError, UnsupportedOperationError
+from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
+from bridges.frameworks.torch.autograd import call_step
 from bridges.frameworks.torch.weights import TorchWeight
-from bridges.models.hosting import Flags, Gradient, Invocation, Step, require_built, split_call
+from bridges.models.hosting import require_built
 from bridges.models.links import Link, synchronize
 from bridges.models.model import Model
 from bridges.models.shim import Shim
+from bridges.models.steps import Invocation, split_call
 from bridges.models.values import as_value
-from bridges.models.weights import Weight, stale_pass
-
-
-def _evaluate(step: Step, tensors: tuple[Any, ...], wanted: Flags) -> tuple[tuple[Any, ...], Any]:
-    results, derivative = step.evaluate(tensors, wanted)
-    # The penalty and the state come in the guest's own framework.
-    values = [result if result is None or torch.is_tensor(result) else as_value(result) for result in results]
-    return tuple(
-        value if value is None or torch.is_tensor(value) else value.give(ARRAYS, value.device)
-        for value in values
-    ), derivative
-
-
-class _Recorded(torch.autograd.Function):
-    """Keeps the guest's own record of the pass, so that backward computes nothing twice."""
-
-    @staticmethod
-    def forward(ctx: Any, step: Step, wanted: Flags, *tensors: Any) -> tuple[Any, ...]:
-        results, ctx.derivative = _evaluate(step, tensors, wanted)
-        ctx.step, ctx.tensors = step, tensors
-        ctx.versions = [(t, t._version) for t in tensors if isinstance(t, nn.Parameter)]
-        ctx.set_materialize_grads(False)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        if ctx.derivative is None:
-            raise BackwardError(
-                "backward has already run through this graph. Pass retain_graph=True the first time"
-            )
-        if any(parameter._version != version for parameter, version in ctx.versions):
-            raise stale_pass()
-        retain = internals.keeps_graph()
-        step = Gradient(ctx.step, internals.needed_inputs(ctx, ctx.tensors), ctx.derivative, retain)
-        tensors = (*ctx.tensors, *cotangents)
-        if not retain:
-            ctx.derivative = ctx.tensors = None
-        return None, None, *_call(step, tensors)
-
-
-class _Pure(torch.autograd.Function):
-    """For `torch.func`, which may slice and repeat a pass: backward runs it again, with the same key."""
-
-    @staticmethod
-    def forward(step: Step, *tensors: Any) -> tuple[Any, ...]:
-        return _evaluate(step, tensors, (False,) * len(tensors))[0]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.step = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        return None, *_Pure.apply(
-            Gradient(ctx.step, ctx.needs_input_grad[1:]), *ctx.saved_tensors, *cotangents
-        )
-
-    @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], step: Step, *tensors: Any) -> tuple[Any, ...]:
-        rows = [
-            _Pure.apply(
-                step, *(t if axis is None else t.select(axis, index) for t, axis in zip(tensors, axes[1:]))
-            )
-            for index in range(info.batch_size)
-        ]
-        stacked = tuple(None if column[0] is None else torch.stack(column) for column in zip(*rows))
-        return stacked, tuple(None if tensor is None else 0 for tensor in stacked)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> None:
-        raise UnsupportedOperationError(
-            "a hosted model has no forward-mode derivative. Use jacrev, vjp or grad"
-        )
-
-
-def _call(step: Step, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-    if internals.is_transformed():
-        return _Pure.apply(step, *tensors)  # type: ignore[no-any-return]
-    records = torch.is_grad_enabled()
-    wanted = tuple(records and getattr(tensor, "requires_grad", False) for tensor in tensors)
-    if not any(wanted):
-        return _evaluate(step, tensors, wanted)[0]
-    return _Recorded.apply(step, wanted, *tensors)  # type: ignore[no-any-return]
+from bridges.models.weights import Weight
 
 
 @dataclasses.dataclass
 class _Entry:
     weight: Weight
-    owner: nn.Module
+    table: dict[str, Any]  # the parameters or the buffers of the module that holds it
     attribute: str
     tensor: Any
     link: Link | None
@@ -131,6 +49,8 @@ class TorchHost(nn.Module):
         self.penalty = torch.zeros(())
         self._entries: dict[str, _Entry] = {}
         self._shims = [stage for _, stage in model.walk() if isinstance(stage, Shim)]
+        self._has_foreign_stages = any(shim.arrays is not ARRAYS for shim in self._shims)
+        self._register({})
         self._refresh()
         _hosts.add(self)
 
@@ -140,35 +60,44 @@ class TorchHost(nn.Module):
         return self._forward(args, kwargs)
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
-        structure, constants, positions, inputs = split_call(args, kwargs)
-        inputs = [x if torch.is_tensor(x) else as_value(x).give(ARRAYS, as_value(x).device) for x in inputs]
-        if any(shim.arrays is not ARRAYS for shim in self._shims):
+        signature, inputs = split_call(args, kwargs)
+        inputs = [x if isinstance(x, torch.Tensor) else _as_tensor(x) for x in inputs]
+        if self._has_foreign_stages:
             # torch's autocast does not reach the other frameworks, whose weights stay float32.
-            inputs = [x.float() if _was_autocast(x) else x for x in inputs]
+            inputs = [x.float() if x.itemsize == 2 and _was_autocast(x) else x for x in inputs]
         if not all(shim.guest.is_built() for shim in self._shims):
             self.guest(*args, **kwargs)
         is_pure = internals.is_transformed()
         if not is_pure:
             self._refresh(buffers=False)
-        current = {name: getattr(entry.owner, entry.attribute) for name, entry in self._entries.items()}
         # `functional_call` may have put other tensors in place.
-        params = [n for n, e in self._entries.items() if e.weight.is_parameter or current[n] is not e.tensor]
-        own = {name: self._entries[name].tensor for name in params}
-        state: list[str] | None = (
-            [] if is_pure or internals.is_in_backward() else None
-        )  # a repeated pass updates no statistics
-        step = Invocation(self.guest, structure, constants, positions, params, state, self.training, own)
-        y, penalty, _ = step.rebuild(
-            _call(step, (*inputs, *(current[name] for name in params), self._key(is_pure)))
+        params = {
+            name: tensor
+            for name, entry in self._entries.items()
+            if (tensor := entry.table[entry.attribute]) is not entry.tensor or entry.weight.is_parameter
+        }
+        # A repeated pass updates no statistics.
+        state: list[str] | None = [] if is_pure or internals.is_in_backward() else None
+        step = Invocation(
+            self.guest,
+            signature,
+            list(params),
+            state,
+            self.training,
+            None if is_pure else self._weights,
+            self._own,
         )
-        self.penalty = torch.zeros(()) if penalty is None else penalty
+        y, penalty, _ = step.rebuild(call_step(step, (*inputs, *params.values(), self._key(is_pure))))
+        self.__dict__["penalty"] = (
+            torch.zeros(()) if penalty is None else penalty
+        )  # a module's setattr is slow
         return y
 
     def _key(self, is_pure: bool) -> Any:
         """Drawn from torch's generator, so that seeding it and activation checkpointing reach the guest."""
         if not self.training and all(shim.training is not True for shim in self._shims):
             return None
-        has_seeds = any(weight.is_seed for shim in self._shims for weight in shim.own_weights().values())
+        has_seeds = len(self._weights) > len(self._entries)
         if is_pure and not has_seeds:  # `vmap` refuses a draw, even for a model that uses none
             return torch.tensor(random.getrandbits(62), device="cpu")
         if has_seeds or any(shim.arrays is not ARRAYS and shim.arrays.mutable for shim in self._shims):
@@ -176,23 +105,20 @@ class TorchHost(nn.Module):
         return None
 
     def _refresh(self, buffers: bool = True) -> None:
-        weights = {name: weight for name, weight in self.guest.weights().items() if not weight.is_seed}
-        with torch.inference_mode(False):
-            if [entry.weight for entry in self._entries.values()] != list(weights.values()):
-                self._register(weights)
-            trainable = self.guest.trainable_weights()
-            for entry in self._entries.values():
-                if entry.link is not None and entry.trainable != (entry.weight in trainable):
-                    entry.trainable = not entry.trainable
-                    entry.tensor.requires_grad_(entry.trainable)
-            linked = {
-                e.link: e for e in self._entries.values() if e.link and (buffers or e.weight.is_parameter)
-            }
-            for link, entry in linked.items():
-                if entry.tensor.data_ptr() != link.array.data_ptr():  # `p.data = ...`
-                    entry.tensor.data = link.array.copy_(entry.tensor.detach())
-            for link in synchronize(list(linked)):
-                linked[link].tensor.data = link.array
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self._refresh(buffers)
+        if (weights := self.guest.weights()) != self._weights:
+            self._register(weights)
+        linked = self._linked if buffers else self._linked_parameters
+        for link, entry in linked.items():
+            if entry.trainable != (entry.weight.trainable and entry.weight in self._unfrozen):
+                entry.trainable = not entry.trainable
+                entry.tensor.requires_grad_(entry.trainable)
+            if entry.tensor.data_ptr() != link.array.data_ptr():  # `p.data = ...`
+                entry.tensor.data = link.array.copy_(entry.tensor.detach())
+        for link in synchronize(linked):
+            linked[link].tensor.data = link.array
 
     def _register(self, weights: dict[str, Weight]) -> None:
         known = {entry.weight: entry for entry in self._entries.values()}
@@ -200,23 +126,32 @@ class TorchHost(nn.Module):
             table.clear()
         self._entries = {}
         for name, weight in weights.items():
+            if weight.is_seed:
+                continue
             *path, attribute = name.split(".")
             owner: nn.Module = self
             for part in path:
                 owner = owner._modules.setdefault(part, nn.Module())
             entry = known.get(weight) or self._entry(weight)
-            self._entries[name] = dataclasses.replace(entry, owner=owner, attribute=attribute)
-            (owner._parameters if weight.is_parameter else owner._buffers)[attribute] = entry.tensor
+            table = owner._parameters if weight.is_parameter else owner._buffers
+            table[attribute] = entry.tensor
+            self._entries[name] = dataclasses.replace(entry, table=table, attribute=attribute)
             if not weight.is_saved:
                 owner._non_persistent_buffers_set.add(attribute)
+        self._weights, self._unfrozen = weights, self.guest.unfrozen_weights()
+        self._own = {name: entry.tensor for name, entry in self._entries.items()}
+        self._linked = {entry.link: entry for entry in self._entries.values() if entry.link}
+        self._linked_parameters = {
+            link: entry for link, entry in self._linked.items() if entry.weight.is_parameter
+        }
 
     def _entry(self, weight: Weight) -> _Entry:
         if isinstance(weight, TorchWeight) and weight.is_parameter:
-            return _Entry(weight, self, "", weight.holder, None, True)
+            return _Entry(weight, {}, "", weight.holder, None, True)
         link = Link(weight, ARRAYS)
         synchronize([link])
         tensor = nn.Parameter(link.array, requires_grad=False) if weight.is_parameter else link.array.detach()
-        return _Entry(weight, self, "", tensor, link, False, TorchWeight.of(tensor))
+        return _Entry(weight, {}, "", tensor, link, False, TorchWeight.of(tensor))
 
     # Whatever lists or writes the tensors first makes sure that they are the guest's.
 
@@ -227,9 +162,7 @@ class TorchHost(nn.Module):
         return super().named_modules(*args, **kwargs)  # type: ignore[no-any-return]
 
     def _is_swapped(self) -> bool:
-        return any(
-            getattr(entry.owner, entry.attribute) is not entry.tensor for entry in self._entries.values()
-        )
+        return any(entry.table[entry.attribute] is not entry.tensor for entry in self._entries.values())
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._refresh()
@@ -255,7 +188,7 @@ class TorchHost(nn.Module):
             self.guest.to(devices.pop())
             for entry in self._entries.values():
                 if entry.link is not None:
-                    entry.link.array = None
+                    entry.link.reset()
                     synchronize([entry.link])
                     gradient, entry.tensor.grad, entry.tensor.data = entry.tensor.grad, None, entry.link.array
                     entry.tensor.grad = None if gradient is None else gradient.to(entry.tensor.device)
@@ -277,6 +210,11 @@ class TorchHost(nn.Module):
         return f"as_torch({self.guest!r})"
 
 
+def _as_tensor(array: Any) -> Any:
+    value = as_value(array)
+    return value.give(ARRAYS, value.device)
+
+
 def _was_autocast(x: Any) -> bool:
     kind = x.device.type
     return bool(torch.is_autocast_enabled(kind) and x.dtype == torch.get_autocast_dtype(kind))
@@ -287,7 +225,7 @@ _hosts: weakref.WeakSet[TorchHost] = weakref.WeakSet()
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     for host in list(_hosts):
-        if any(entry.link and entry.tensor.grad is not None for entry in host._entries.values()):
+        if any(entry.tensor.grad is not None for entry in host._linked.values()):
             host._refresh(buffers=False)
 
 

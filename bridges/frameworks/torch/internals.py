@@ -10,12 +10,26 @@ _use_count = getattr(torch._C, "_storage_Use_Count", None)
 
 def is_exclusive(x: torch.Tensor) -> bool:
     """Whether `x` alone holds its memory. The public route is to assume not, and copy."""
+    if x.is_sparse:
+        return False
     storage = x.untyped_storage()
     # Two uses are `x` and `storage`. Memory that another library owns is not resizable, and an
     # expanded tensor shares its memory with itself.
     if _use_count is None or _use_count(storage._cdata) != 2:
         return False
     return bool(storage.resizable() and storage.nbytes() >= x.nbytes)
+
+
+_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+
+
+def gradients(
+    edges: Sequence[Any], cotangents: Sequence[Any], sources: Sequence[Any], retain: bool, create: bool
+) -> Any:
+    """`torch.autograd.grad` spends three times as long as the engine on checks that the tape has made."""
+    if _run_backward is None:
+        return torch.autograd.grad(edges, sources, cotangents, retain, create, allow_unused=True)
+    return _run_backward(tuple(edges), tuple(cotangents), retain, create, tuple(sources), True, False)
 
 
 def _public_raw_stream(index: int) -> int:
@@ -38,8 +52,8 @@ def is_in_backward() -> bool:
 def needed_inputs(ctx: Any, inputs: Sequence[Any]) -> tuple[bool, ...]:
     """Which of a function's tensor inputs this backward call needs a gradient for."""
     nodes = iter(ctx.next_functions)
-    edges = [next(nodes)[0] if torch.is_tensor(tensor) else None for tensor in inputs]
-    return tuple(node is not None and _will_run(node) for node in edges)
+    edges = [next(nodes)[0] if isinstance(tensor, torch.Tensor) else None for tensor in inputs]
+    return tuple([node is not None and _will_run(node) for node in edges])
 
 
 def _will_run(node: Any) -> bool:

@@ -36,7 +36,7 @@ class TorchUpdater(Updater):
         self, rule: Rule, weights: list[Weight], gradients: list[Array], states: list[State], lr: float
     ) -> None:
         params = [weight.holder for weight in weights]
-        slots = [[state.slots[name].read() for state in states] for name in rule.slots]
+        slots = [[state.slots[name].array for state in states] for name in rule.slots]  # type: ignore[attr-defined]
         with torch.no_grad():
             if isinstance(rule, AdamRule):
                 self._adam(rule, params, gradients, slots, states, lr)
@@ -53,10 +53,8 @@ class TorchUpdater(Updater):
         states: list[State],
         lr: float,
     ) -> None:
-        layout = [param.stride() for param in params]
-        fused = params[0].is_floating_point() and all(
-            [tensor.stride() for tensor in tensors] == layout for tensors in (gradients, slots[0])
-        )
+        layouts = [list(map(torch.Tensor.stride, tensors)) for tensors in (params, gradients, slots[0])]
+        fused = params[0].is_floating_point() and layouts[0] == layouts[1] == layouts[2]
         (beta1, beta2), decoupled = rule.betas, bool(rule.decoupled_decay)
         tensors = params, gradients, slots[0], slots[1], slots[2] if rule.amsgrad else []
         options = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": rule.eps, "amsgrad": rule.amsgrad}

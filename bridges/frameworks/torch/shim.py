@@ -1,15 +1,16 @@
 """torch's autograd behind the contract."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
 from bridges.arrays import trees
-from bridges.arrays.framework import Array
+from bridges.arrays.convert import to_torch
 from bridges.arrays.memory import HostArray
+from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.guests import ModuleGuest
 from bridges.frameworks.torch.weights import TorchWeight, versions
@@ -31,6 +32,7 @@ class _Writable(torch.autograd.Function):
         return None, None
 
 
+_AS_IT_IS = nullcontext()
 with torch.inference_mode(False):
     _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
@@ -43,7 +45,7 @@ class TorchPullback(Pullback):
 
     def __init__(self, outputs: list[Any], sources: list[Any], parameters: list[Any]) -> None:
         self.edges = [
-            get_gradient_edge(y) if torch.is_tensor(y) and y.requires_grad else None for y in outputs
+            get_gradient_edge(y) if isinstance(y, torch.Tensor) and y.requires_grad else None for y in outputs
         ]
         self.sources, self.parameters, self.versions = sources, parameters, versions(parameters)
 
@@ -56,8 +58,7 @@ class TorchPullback(Pullback):
         second = TorchPullback(gradients, self.sources + given, self.parameters)
         return [None if g is None else g.detach().to_dense() for g in gradients], second
 
-    def is_fresh(self, gradient: Array) -> bool:
-        return not gradient.is_sparse and ARRAYS.is_exclusive(gradient)
+    is_fresh = staticmethod(internals.is_exclusive)  # type: ignore[assignment]
 
     def _pull(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool, create: bool) -> Gradients:
         if versions(self.parameters) != self.versions:
@@ -71,10 +72,8 @@ class TorchPullback(Pullback):
         if not pairs or not sources:
             return [None] * len(wanted)
         edges, arrays = zip(*pairs)
-        with ExitStack() as stack:
-            if torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(False))
-            found = iter(torch.autograd.grad(edges, sources, arrays, retain, create, allow_unused=True))
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+            found = iter(internals.gradients(edges, arrays, sources, retain, create))
         return [next(found) if flag else None for flag in flags]
 
 
@@ -92,7 +91,7 @@ class PyTorchShim(Shim):
             with torch.inference_mode(False):
                 leaves = [x.clone() if torch.is_tensor(x) and x.is_inference() else x for x in call.leaves]
                 return self.execute(call._replace(leaves=leaves))
-        with torch.set_grad_enabled(records):
+        with _AS_IT_IS if torch.is_grad_enabled() == records else torch.set_grad_enabled(records):
             leaves, sources = list(call.leaves), []
             for index in call.tracked:
                 x = leaves[index].clone() if leaves[index].is_inference() else leaves[index].detach()
@@ -109,7 +108,7 @@ class PyTorchShim(Shim):
             if records:
                 parameters = [w.holder for w in call.parameters if isinstance(w, TorchWeight)]
                 pullback = TorchPullback(leaves, sources + [w.holder for w in call.weights], parameters)
-        return Result([y.detach() if torch.is_tensor(y) else y for y in leaves], structure, pullback)
+        return Result([y.detach() if isinstance(y, torch.Tensor) else y for y in leaves], structure, pullback)
 
     def move_weights(self, device: str) -> None:
         owner = getattr(self.guest.model, "__self__", self.guest.model)
@@ -126,9 +125,9 @@ class PyTorchShim(Shim):
     def set_random_state(self, state: Mapping[str, HostArray]) -> None:
         for device, data in state.items():
             if device == "cpu":
-                torch.set_rng_state(torch.tensor(data, device="cpu"))
+                torch.set_rng_state(to_torch(data))
             elif ARRAYS.reaches(device):
-                torch.cuda.set_rng_state(torch.tensor(data, device="cpu"), device)
+                torch.cuda.set_rng_state(to_torch(data), device)
 
     def seed_generators(self, seed: int) -> None:
         # `torch.manual_seed` would also queue a seed for GPUs that are not in use yet.

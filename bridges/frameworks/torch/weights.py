@@ -1,6 +1,7 @@
 """torch's parameters and buffers."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,10 +18,18 @@ class TorchWeight(Weight):
     """Its gradient is the parameter's own `.grad`, so torch's optimizers and tools see it."""
 
     arrays = ARRAYS
+    writes_in_place = True
+
+    # These are read for each parameter at each step, and `attrgetter` needs no Python frame.
+    trainable = property(attrgetter("holder.requires_grad"))
+    placement = property(attrgetter("holder.device", "holder.dtype"))
+    gradient = property(
+        attrgetter("holder.grad"), lambda self, gradient: setattr(self.holder, "grad", gradient)
+    )
 
     @property
-    def trainable(self) -> bool:
-        return bool(self.holder.requires_grad)
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.holder.shape)
 
     @property
     def dtype(self) -> DType:
@@ -29,14 +38,6 @@ class TorchWeight(Weight):
     @property
     def device(self) -> str:
         return ARRAYS.device(self.holder)
-
-    @property
-    def gradient(self) -> Array | None:
-        return self.holder.grad
-
-    @gradient.setter
-    def gradient(self, gradient: Array | None) -> None:
-        self.holder.grad = gradient
 
     def read(self) -> Array:
         return self.holder.detach()
@@ -65,6 +66,7 @@ class TorchBuffer(Weight):
 
     arrays = ARRAYS
     is_parameter = False
+    writes_in_place = True
 
     def __init__(self, module: Any, name: str) -> None:
         self.module, self.name = module, name
