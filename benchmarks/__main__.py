@@ -4,9 +4,8 @@ import argparse
 import importlib
 from pathlib import Path
 
-from benchmarks.measure import peak_bytes, time_case
+from benchmarks.measure import time_case
 from benchmarks.report import draw_chart, print_timings
-from bridges.text import format_bytes, format_table
 
 SUITES = ["arrays", "training", "hosts", "features", "startup"]
 
@@ -16,7 +15,7 @@ parser.add_argument("--only", default="", help="run the rows that contain this t
 parser.add_argument("--chart", type=Path, help="draw the rows that have a target into this picture")
 options = parser.parse_args()
 
-everything, weighed = [], []
+everything = []
 for name in options.suites:
     suite = importlib.import_module(f"benchmarks.{name}")
     cases = [case for case in suite.cases() if options.only in f"{case.work} {case.against}"]
@@ -25,13 +24,5 @@ for name in options.suites:
         timings += suite.summarize(timings)
     print_timings(name, timings)
     everything += timings
-    weighed += [case for case in cases if case.weighed]
-
-peaks = [(case, peak_bytes(case.ours), peak_bytes(case.theirs)) for case in weighed]
-rows = [
-    (case.work, case.against, *map(format_bytes, both), f"{both[0] / both[1]:.2f}x") for case, *both in peaks
-]
-if rows:
-    print(format_table(("peak memory", "against", "ours", "theirs", "ratio"), rows))
 if options.chart:
     draw_chart([timing for timing in everything if timing.target], options.chart)

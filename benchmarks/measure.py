@@ -1,19 +1,15 @@
 """Checks that two contenders agree, then measures them in turns, so that a noisy machine affects both alike."""
 
-import ctypes
 import gc
-import re
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from bridges.testing import assert_trees_close
 
 Work = Callable[[], object]
 ROUNDS = 11
-_M_MMAP_THRESHOLD = -3
 
 
 class Case(NamedTuple):
@@ -44,6 +40,10 @@ def time_case(case: Case) -> Timing:
     counts = [_calls_within(case.seconds, work) for work in sides]
     gc.collect()
     rounds = [[_mean_seconds(work, count) for work, count in zip(sides, counts)] for _ in range(ROUNDS)]
+    return summarize_rounds(case, rounds)
+
+
+def summarize_rounds(case: Case, rounds: list[list[float]]) -> Timing:
     low, median, high = statistics.quantiles([theirs / ours for ours, theirs in rounds], n=4)
     ours, theirs = map(statistics.median, zip(*rounds))
     return Timing(case.work, case.against, case.target, median, (low, high), (ours, theirs))
@@ -67,30 +67,3 @@ def _mean_seconds(work: Work, count: int) -> float:
     for _ in range(count):
         work()
     return (time.perf_counter() - started) / count
-
-
-def peak_bytes(set_up: Callable[[], Work]) -> int:
-    """What the model and three calls add to the resident memory at most. It needs Linux and glibc.
-
-    From here on the process hands freed arrays back at once, which slows it: measure time first.
-    """
-    libc = ctypes.CDLL("libc.so.6")
-    libc.mallopt(_M_MMAP_THRESHOLD, 2**16)
-
-    def resident() -> int:
-        gc.collect()
-        libc.malloc_trim(0)
-        return _status("VmRSS")
-
-    set_up()()  # loads and compiles what a second set-up can use again
-    before, work = resident(), set_up()
-    work()
-    resident()
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    for _ in range(3):
-        work()
-    return _status("VmHWM") - before
-
-
-def _status(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])

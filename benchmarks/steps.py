@@ -57,8 +57,11 @@ def torch_gradients(function, x):
     sources = [x, *(function.parameters() if isinstance(function, torch.nn.Module) else ())]
 
     def pull():
+        for source in sources:
+            source.grad = None
         y = function(x)
-        return torch.autograd.grad(y, sources, y.detach())[0]
+        y.backward(y.detach())
+        return x.grad
 
     return pull
 
@@ -70,4 +73,16 @@ def jax_gradients(function, params, x):
         return vjp(y)
 
     x = jax.numpy.asarray(x)
-    return lambda: jax.block_until_ready(pull(params, x))[1]
+    return holding(lambda: jax.block_until_ready(pull(params, x))[::-1])
+
+
+def holding(pull):
+    """Keeps all gradients until the next call, as torch does, and returns the first."""
+    held = []
+
+    def call():
+        held.clear()
+        held.extend(pull())
+        return held[0]
+
+    return call

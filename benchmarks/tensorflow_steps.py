@@ -3,7 +3,7 @@
 import keras
 import tensorflow as tf
 
-from benchmarks.steps import RATE
+from benchmarks.steps import RATE, holding
 
 
 def keras_step(model, x):
@@ -28,4 +28,4 @@ def keras_gradients(model, x):
         return tape.gradient(y, [x, *model.trainable_weights], y)
 
     x = tf.constant(x)
-    return lambda: pull(x)[0]
+    return holding(lambda: pull(x))

@@ -36,10 +36,15 @@ def keras_cases(name, make, x):
 
 
 def jax_case(size):
+    def ours():
+        model = networks.wrapped_jax_mlp(size)
+        step = wrapped_step(model, batch(size))
+        return lambda: (step(), jax.block_until_ready(model.params))[0]  # the update runs in the background
+
     return Case(
         f"JAX, {size}",
         "native",
-        lambda: wrapped_step(networks.wrapped_jax_mlp(size), batch(size)),
+        ours,
         lambda: jax_step(networks.jax_mlp, networks.jax_params(size), jax.numpy.asarray(batch(size))),
         weighed=size == "large",
     )

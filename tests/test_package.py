@@ -4,7 +4,7 @@ import re
 import pytest
 
 from bridges.__main__ import known_clashes
-from tests.native import ROOT, run_python
+from tests.native import ROOT, need, run_python
 
 FRAMEWORKS = {
     "torch",
@@ -30,7 +30,19 @@ def test_import_loads_no_framework_and_changes_no_setting():
         br.seed(0)
         br.custom(lambda x: (x, lambda dy: dy)).forward(br.to_numpy({{"x": np.ones(2)}}))
         assert not {FRAMEWORKS!r} & sys.modules.keys()
+        assert "ml_dtypes" not in sys.modules
+        assert br.to_numpy(np.ones(2), dtype="bfloat16").dtype.name == "bfloat16"
         assert dict(os.environ) == environment and threading.active_count() == 1
+    """)
+
+
+def test_torchs_small_floats_cross_before_anything_has_loaded_them():
+    need("torch")
+    run_python("""
+        import sys, torch, bridges as br
+        br.wrap(torch.nn.Linear(2, 2)).forward(br.to_numpy(torch.ones(2)))
+        assert "ml_dtypes" not in sys.modules
+        assert br.to_numpy(torch.ones(2).bfloat16()).tolist() == [1, 1]
     """)
 
 

@@ -17,7 +17,6 @@ from bridges.arrays.memory import HostArray
 from bridges.errors import ArgumentError, CheckpointError
 
 VERSION = 1
-File = str | os.PathLike[str] | IO[bytes]
 
 # Dtypes that safetensors' NumPy interface does not read are stored as their bits.
 _NATIVE = {"bool", "float16", "float32", "float64", "complex64"} | {
@@ -25,7 +24,9 @@ _NATIVE = {"bool", "float16", "float32", "float64", "complex64"} | {
 }
 
 
-def write(file: File, arrays: Mapping[str, HostArray], description: Mapping[str, Any]) -> None:
+def write(
+    file: str | os.PathLike[str] | IO[bytes], arrays: Mapping[str, HostArray], description: Mapping[str, Any]
+) -> None:
     """A path is replaced in one step, so that a save which is killed leaves the old file whole."""
     recast = {name: array.dtype.name for name, array in arrays.items() if array.dtype.name not in _NATIVE}
     stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
@@ -49,7 +50,7 @@ def write(file: File, arrays: Mapping[str, HostArray], description: Mapping[str,
         draft.replace(path)
 
 
-def read(file: File) -> tuple[dict[str, HostArray], dict[str, Any]]:
+def read(file: str | os.PathLike[str] | IO[bytes]) -> tuple[dict[str, HostArray], dict[str, Any]]:
     if not isinstance(file, str | os.PathLike):
         with tempfile.TemporaryDirectory() as folder:
             with Path(folder, "copy").open("wb") as copy:

@@ -1,14 +1,14 @@
 """`save` and `load`. The entries of a checkpoint are described in docs/checkpoints.md."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from bridges.arrays.memory import HostArray
 from bridges.errors import ArgumentError, BridgesError, CheckpointError
-from bridges.models import archive
 from bridges.models.model import Model
 from bridges.models.optimizers import Optimizer, parameters_of
 from bridges.models.shim import Shim
@@ -16,15 +16,18 @@ from bridges.models.values import Value, as_value, to_host
 from bridges.models.weights import Weight
 from bridges.models.wrap import wrap_to_update
 
+File = str | os.PathLike[str] | IO[bytes]
 Entries = dict[str, HostArray]
 
 
-def save(model: Any, file: archive.File, *, optimizer: Optimizer | None = None) -> None:
+def save(model: Any, file: File, *, optimizer: Optimizer | None = None) -> None:
     """Write a model's parameters and state to a path or a binary file.
 
     With `optimizer`, its state and that of the random generators are saved too, so that training can
     resume exactly.
     """
+    from bridges.models import archive  # slow to import
+
     model = _model_of(model, optimizer)
     weights = {name: weight for name, weight in model.weights().items() if weight.is_saved}
     shims = _shims(model)
@@ -53,11 +56,13 @@ def save(model: Any, file: archive.File, *, optimizer: Optimizer | None = None) 
     archive.write(file, {name: to_host(as_value(array)) for name, array in entries.items()}, description)
 
 
-def load(model: Any, file: archive.File, *, optimizer: Optimizer | None = None) -> None:
+def load(model: Any, file: File, *, optimizer: Optimizer | None = None) -> None:
     """Read what `save` wrote into a model of the same structure. A file that does not fit changes nothing.
 
     A stage that has no weights yet takes its part at its first call.
     """
+    from bridges.models import archive  # slow to import
+
     model = _model_of(model, optimizer)
     entries, description = archive.read(file)
     if optimizer is not None and description.get("optimizer") != type(optimizer).__name__:

@@ -12,7 +12,7 @@ from bridges.models.arguments import pack, spread
 from bridges.models.derivatives import Backward, Vjp
 from bridges.models.passes import Pass
 from bridges.models.run import Run
-from bridges.models.stages import stage_scope
+from bridges.models.stages import as_stage
 from bridges.models.weights import Weight, bound, match
 from bridges.text import format_table
 
@@ -206,8 +206,7 @@ class Stage(Model):
 
     def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         label = run.label(self.name)
-        with stage_scope(label, "forward", run.watcher):
-            y = self.compute(run, label, args, kwargs)
+        y = as_stage(label, "forward", run.watcher, self.compute, run, label, args, kwargs)
         if run.shapes is not None:
             run.shapes[label] = y
         return y

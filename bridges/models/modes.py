@@ -1,7 +1,11 @@
 """Train and eval modes, for frameworks that keep a `training` flag on each module."""
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
+
+_is_training = operator.attrgetter("training")
 
 
 class Modes:
@@ -25,9 +29,10 @@ class Modes:
         """Returns the function that switches back, if anything changed."""
         if training and self.root.training:  # what is in eval below it was put there on purpose
             return None
-        before = [(module, module.training) for module in self.modules]
-        if not training and not any(flag for _, flag in before):
+        flags = list(map(_is_training, self.modules))
+        if not training and not any(flags):
             return None
+        before = list(zip(self.modules, flags))
         was_training = self.root.training
         waking = self._in_eval_from_the_root() if training else self.modules
         if self.has_own_train:
@@ -35,7 +40,7 @@ class Modes:
             woken = set(map(id, waking))
             self._restore((module, flag) for module, flag in before if id(module) not in woken)
         else:
-            self._restore((module, training) for module in waking)
+            self._restore(zip(waking, itertools.repeat(training)))
 
         def switch_back() -> None:
             if self.has_own_train:

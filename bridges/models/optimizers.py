@@ -11,7 +11,7 @@ from bridges.errors import ArgumentError, UnsupportedOperationError
 from bridges.models.rules import AdamRule, Rule, SGDRule
 from bridges.models.shim import Shim
 from bridges.models.updater import NativeOptimizer, State, Updater, adopt_optimizer, updater_class
-from bridges.models.values import Value, as_value
+from bridges.models.values import Value
 from bridges.models.weights import Weight
 from bridges.models.wrap import wrap_to_update
 
@@ -132,18 +132,26 @@ class Optimizer:
     def _clip(self, weights: list[Weight]) -> bool:
         if self.max_grad_norm is None and not self._may_overflow:
             return True
-        groups: defaultdict[tuple[Any, ...], list[Array]] = defaultdict(list)
-        for weight in weights:
-            groups[weight.arrays, weight.device, weight.dtype].append(weight.dense_gradient())
-        norm = self.grad_norm = math.hypot(
-            *(self._updater(key[0]).norm(group) for key, group in groups.items())
-        )
+        groups = [
+            (updater, group, [weight.dense_gradient() for weight in group])
+            for updater, group in self._by_place(weights)
+        ]
+        norm = self.grad_norm = math.hypot(*(updater.norm(gradients) for updater, _, gradients in groups))
         if self._may_overflow and not math.isfinite(norm):
             return False
         if self.max_grad_norm is not None and (factor := self.max_grad_norm / (norm + 1e-6)) < 1:
-            for weight in weights:
-                weight.gradient = weight.gradient * factor
+            for updater, group, _ in groups:
+                for weight, scaled in zip(
+                    group, updater.scaled([weight.gradient for weight in group], factor)
+                ):
+                    weight.gradient = scaled
         return True
+
+    def _by_place(self, weights: list[Weight]) -> list[tuple[Updater, list[Weight]]]:
+        groups: defaultdict[tuple[Any, ...], list[Weight]] = defaultdict(list)
+        for weight in weights:
+            groups[weight.arrays, weight.placement].append(weight)
+        return [(self._updater(arrays), group) for (arrays, _), group in groups.items()]
 
     def _group(self, weights: list[Weight]) -> list[tuple[Updater, list[Weight], list[State]]]:
         """The weights that one call can update. They stay together for as long as the same ones are stepped."""
@@ -179,13 +187,13 @@ class Optimizer:
                 native.step(parameters_of(shim))
 
     def _average(self, weights: list[Weight], decay: float) -> None:
-        for weight in weights:
-            now = weight.read()
-            if weight in self.averaged:
-                before = as_value(self.averaged[weight]).to(weight.arrays, weight.device, weight.dtype)
-                self.averaged[weight] = before + (now - before) * (1 - decay)
-            else:
-                self.averaged[weight] = now * 1
+        for updater, group in self._by_place([weight for weight in weights if weight in self.averaged]):
+            place = group[0].arrays, group[0].device, group[0].dtype
+            before = [Value(self.averaged[weight], weight.arrays).to(*place) for weight in group]
+            self.averaged |= zip(
+                group, updater.averaged(before, [weight.read() for weight in group], 1 - decay)
+            )
+        self.averaged |= {weight: weight.read() * 1 for weight in weights if weight not in self.averaged}
 
 
 def parameters_of(shim: Shim) -> dict[str, Weight]:

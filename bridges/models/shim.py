@@ -189,7 +189,9 @@ class Shim(Stage):
     def compute(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
         mode = self._mode(run)
         values, structure = trees.flatten(Inputs(args, kwargs))
-        mask = next((leaf.mask for leaf in values if type(leaf) is Value and leaf.mask), None)
+        mask = None
+        for leaf in values:
+            mask = mask or (leaf.mask if type(leaf) is Value else None)
         if mask is not None and self.guest.takes_masks(mode):
             masks = tuple(leaf.mask if type(leaf) is Value else None for leaf in values)
             values, structure = trees.flatten(Inputs(args, kwargs, masks))

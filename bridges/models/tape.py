@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from bridges.arrays.framework import Array, Arrays
 from bridges.errors import UnsupportedOperationError
-from bridges.models.stages import Watcher, stage_scope
+from bridges.models.stages import Watcher, as_stage
 from bridges.models.values import Slot, Value, slot_of
 
 Gradients = list[Array | None]
@@ -79,10 +79,11 @@ def backpropagate(
     while remaining:
         record = remaining.pop()
         incoming = [totals.pop(slot, None) for slot in record.outputs]
-        mask = [source in needed for source in record.sources]
+        mask = list(map(needed.__contains__, record.sources))
         if any(mask) and any(incoming):
-            with stage_scope(record.stage, "backward", watcher):
-                outgoing = _pull(record, incoming, mask, retain, onto)
+            outgoing = as_stage(
+                record.stage, "backward", watcher, _pull, record, incoming, mask, retain, onto
+            )
             for source, gradient in zip(record.sources, outgoing):
                 if gradient is not None:
                     known = totals.get(source)

@@ -33,10 +33,11 @@ class Updater:
         self.arrays = arrays
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For a function from arrays to a list of them."""
         return function
 
     def compile_with_effects(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The same for a function that assigns to variables."""
+        """For any function, also one that assigns to variables."""
         return function
 
     def new_slot(self, weight: Weight) -> Weight:
@@ -57,12 +58,38 @@ class Updater:
             state.slots[name].bind(self.arrays.plain(array))
 
     def norm(self, gradients: list[Array]) -> float:
-        return math.sqrt(self._squared_norm(gradients))
+        return math.sqrt(self._squared_norm(*gradients)[0])
+
+    def scaled(self, gradients: list[Array], factor: float) -> list[Array]:
+        return list(self._scaled(self.number(factor), *gradients))
+
+    def averaged(self, averages: list[Array], values: list[Array], share: float) -> list[Array]:
+        """New averages, in which `values` have this share."""
+        return list(self._averaged(self.number(share), *averages, *values))
+
+    def number(self, number: float) -> Any:
+        """A number in the form that `compile` does not take for a constant."""
+        return number
 
     @functools.cached_property
-    def _squared_norm(self) -> Callable[[list[Array]], Any]:
+    def _squared_norm(self) -> Callable[..., Any]:
         xp = self.arrays.xp
-        return self.compile(lambda arrays: sum(xp.sum(xp.square(self.widened(abs(x)))) for x in arrays))
+        return self.compile(lambda *arrays: [sum(xp.sum(xp.square(self.widened(abs(x)))) for x in arrays)])
+
+    @functools.cached_property
+    def _scaled(self) -> Callable[..., Any]:
+        return self.compile(lambda factor, *arrays: [self.times(x, factor) for x in arrays])
+
+    @functools.cached_property
+    def _averaged(self) -> Callable[..., Any]:
+        def averaged(share: Any, *arrays: Array) -> list[Array]:
+            pairs = zip(arrays, arrays[len(arrays) // 2 :])
+            return [average + self.times(value - average, share) for average, value in pairs]
+
+        return self.compile(averaged)
+
+    def times(self, x: Array, number: Any) -> Array:
+        return x * number
 
     def cast(self, x: Array, dtype: Any) -> Array:
         return x.astype(dtype)

@@ -163,11 +163,13 @@ def test_an_axis_of_length_one_may_have_any_stride(target):
 def test_non_public_shortcuts_are_still_there():
     """If this fails, the product still works, but by the slower public route."""
     from bridges.frameworks.jax import internals as jax_internals
-    from bridges.frameworks.torch.internals import fused_adam, is_exclusive
+    from bridges.frameworks.torch.internals import _run_backward, fused_adam, is_exclusive
 
     assert jax_internals.host_capsule_functions()[0] is not jax_internals.public_import
     assert hasattr(need("tensorflow").ones(2), "_num_elements")
+    assert hasattr(need("tensorflow").ones(2), "_datatype_enum")
     assert all(fused_adam.values())
+    assert _run_backward
     x = torch.ones(3)
     assert is_exclusive(x)
     assert not is_exclusive(x[:1])

@@ -68,3 +68,31 @@ def test_nnx_settings_are_followed_and_left_as_they_were():
 def test_an_optimizer_refuses_a_raw_immutable_model():
     with pytest.raises(br.ArgumentError, match=r"what bridges\.wrap returned"):
         br.Adam(build("equinox").raw)
+
+
+@pytest.mark.parametrize("caller", ["numpy", "torch"])
+@pytest.mark.parametrize("compile", [True, False])
+def test_results_that_repeat_a_constant_a_parameter_or_each_other_are_the_callers_own(caller, compile):
+    constant = jax.numpy.ones(X.shape)
+
+    def function(params, a, b):
+        y = jax.numpy.tanh(a + b)
+        return y, y, constant, params
+
+    model = br.wrap(function, framework="jax", params=X, compile=compile)
+    x = br.convert(X, caller, copy=True)
+    for _ in range(2):
+        outputs, backward = model.forward(x, x)
+        for output, expected in zip(outputs, (np.tanh(2 * X), np.tanh(2 * X), np.ones_like(X), X)):
+            assert_trees_close(output, expected)
+            output[...] = np.nan
+        for gradient in backward((x, x, x, x)):
+            assert_trees_close(gradient, 2 * X * (1 - np.tanh(2 * X) ** 2))
+            gradient[...] = np.nan
+
+
+def test_compiled_results_are_not_copied():
+    model, x = br.wrap(jax.numpy.tanh, framework="jax"), br.to_numpy(X, copy=True)
+    with br.record_transfers() as log:
+        model.forward(x)[1](x)
+    assert [entry.copied for entry in log if entry.source == "jax"] == [False, False]

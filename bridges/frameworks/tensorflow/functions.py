@@ -15,7 +15,7 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import Interpo
 from bridges.arrays.framework import Array
 
 # Up to this many entries in a tensor, handing operations to a pool of threads costs more than it gains.
-SMALL = 2**16
+SMALL = 2**14
 _ASSUMED_SIZE = 32  # of an open axis
 
 

@@ -27,9 +27,23 @@ class TensorFlowUpdater(Updater):
         self._traces: dict[Hashable, Graph] = {}
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        graphs: dict[Hashable, Graph] = {}
+
+        def call(*tensors: Array) -> Any:
+            kinds = tuple([(tuple(x.shape), x.dtype, x.device) for x in tensors])
+            specs = map(tf.TensorSpec.from_tensor, tensors)
+            return remembered(graphs, kinds, lambda: Graph(function, list(specs)))(tensors)
+
+        return call
+
+    def compile_with_effects(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return tf.function(function, autograph=False)  # type: ignore[no-any-return]
 
-    compile_with_effects = compile
+    def number(self, number: float) -> Any:
+        return from_host(number, ARRAYS, "cpu")
+
+    def times(self, x: Array, number: Any) -> Array:
+        return x * tf.cast(number, x.dtype)
 
     def cast(self, x: Array, dtype: Any) -> Array:
         return tf.cast(x, dtype)

@@ -42,6 +42,7 @@ raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream"
 # What a host must know about the autograd call that it is in. None of it has a public form.
 
 is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+_will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
@@ -51,16 +52,17 @@ def is_in_backward() -> bool:
 
 def needed_inputs(ctx: Any, inputs: Sequence[Any]) -> tuple[bool, ...]:
     """Which of a function's tensor inputs this backward call needs a gradient for."""
-    nodes = iter(ctx.next_functions)
-    edges = [next(nodes)[0] if isinstance(tensor, torch.Tensor) else None for tensor in inputs]
-    return tuple([node is not None and _will_run(node) for node in edges])
-
-
-def _will_run(node: Any) -> bool:
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # it cannot tell for a leaf that `autograd.grad` was asked for
-        return True
+    nodes, needed, has_parameter = iter(ctx.next_functions), [], False
+    for tensor in inputs:
+        node = None if tensor is None else next(nodes)[0]
+        is_parameter = type(tensor) is torch.nn.Parameter
+        try:
+            # An exception from torch is slow, and whoever asks for one parameter mostly asks for all.
+            needed.append(node is not None and ((has_parameter and is_parameter) or _will_run(node)))
+        except RuntimeError:  # it cannot tell for a leaf that `autograd.grad` was asked for
+            needed.append(True)
+            has_parameter = has_parameter or is_parameter
+    return tuple(needed)
 
 
 # The kernel under `torch.optim.adam.adam(fused=True)`, which is the public route and takes three times as long.

@@ -53,8 +53,7 @@ class TorchUpdater(Updater):
         states: list[State],
         lr: float,
     ) -> None:
-        layouts = [list(map(torch.Tensor.stride, tensors)) for tensors in (params, gradients, slots[0])]
-        fused = params[0].is_floating_point() and layouts[0] == layouts[1] == layouts[2]
+        fused = _can_fuse(params, gradients, slots[0])
         (beta1, beta2), decoupled = rule.betas, bool(rule.decoupled_decay)
         tensors = params, gradients, slots[0], slots[1], slots[2] if rule.amsgrad else []
         options = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": rule.eps, "amsgrad": rule.amsgrad}
@@ -83,11 +82,13 @@ class TorchUpdater(Updater):
         states: list[State],
         lr: float,
     ) -> None:
+        fused = params[0].itemsize >= 4 and _can_fuse(params, gradients, *slots)
         sgd(
             params,
             gradients,
             slots[0] if slots else [None] * len(params),
-            foreach=True,
+            fused=fused,
+            foreach=not fused,
             weight_decay=rule.weight_decay,
             momentum=rule.momentum,
             lr=lr,
@@ -98,6 +99,15 @@ class TorchUpdater(Updater):
 
     def norm(self, gradients: list[Array]) -> float:
         return float(torch.nn.utils.get_total_norm([g.float() if g.itemsize < 4 else g for g in gradients]))
+
+    def averaged(self, averages: list[Array], values: list[Array], share: float) -> list[Array]:
+        return [average.lerp(value, share) for average, value in zip(averages, values)]
+
+
+def _can_fuse(params: list[Array], *others: list[Array]) -> bool:
+    """The fused kernels walk all tensors in memory order."""
+    layout = list(map(torch.Tensor.stride, params))
+    return params[0].is_floating_point() and all(list(map(torch.Tensor.stride, x)) == layout for x in others)
 
 
 class TorchOptimizer(NativeOptimizer):

@@ -1,0 +1,197 @@
+"""Inference, combinators, optimizers, `fit` and checkpoints, beside the same work in one framework."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import jax
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+import torch
+from torch import nn
+from torch.nn.utils import rnn
+
+import bridges as br
+from benchmarks import networks
+from benchmarks.measure import Case
+from benchmarks.networks import batch, keras_mlp, normal, torch_mlp
+from benchmarks.peers import thinc_wrap
+from benchmarks.steps import RATE, torch_step, wrapped_step
+
+FOLDER = tempfile.TemporaryDirectory()
+
+
+def inference():
+    models = {size: (partial(torch_mlp, size), batch(size)) for size in ("small", "large")}
+    models["convnet"] = networks.torch_convnet, normal(32, 3, 32, 32)
+    models["transformer"] = networks.torch_transformer, normal(8, 64, 128)
+    for name, (make, x) in models.items():
+        ours = partial(lambda make, x: partial(br.wrap(make().eval()), x), make, x)
+        native = partial(lambda make, x: partial(torch.no_grad(make().eval()), torch.tensor(x)), make, x)
+        yield Case(f"torch inference, {name}", "native", ours, native)
+    yield Case(
+        "torch inference, small",
+        "Thinc",
+        lambda: partial(br.wrap(torch_mlp("small")), batch("small")),
+        lambda: partial(thinc_wrap(torch_mlp("small")).predict, batch("small")),
+    )
+    for size in ("small", "large"):
+        yield from compiled_inference(size, batch(size))
+
+
+def compiled_inference(size, x):
+    def wrapped_keras():
+        return partial(br.wrap(keras_mlp(size, keras)), x)
+
+    def native_jax():
+        function, params, given = jax.jit(networks.jax_mlp), networks.jax_params(size), br.to_jax(x)
+        return lambda: function(params, given).block_until_ready()
+
+    work = f"Keras inference, {size}"
+    yield Case(
+        work, "native", wrapped_keras, lambda: partial(tf.function(keras_mlp(size, keras)), tf.constant(x))
+    )
+    yield Case(
+        work, "Thinc", wrapped_keras, lambda: partial(thinc_wrap(keras_mlp(size, tf_keras)).predict, x)
+    )
+    yield Case(
+        f"JAX inference, {size}", "native", lambda: partial(networks.wrapped_jax_mlp(size), x), native_jax
+    )
+
+
+# Each combinator of two stages, and the same in plain torch.
+COMBINATORS = {
+    "chain": (br.chain, lambda a, b, x: b(a(x))),
+    "residual": (lambda a, b: br.residual(br.chain(a, b)), lambda a, b, x: x + b(a(x))),
+    "add": (br.add, lambda a, b, x: a(x) + b(x)),
+    "concatenate": (br.concatenate, lambda a, b, x: torch.cat([a(x), b(x)], -1)),
+    "fork, parallel, unpack": (
+        lambda a, b: br.chain(
+            br.fork(a, b), br.parallel(nn.Tanh(), nn.Tanh()), br.unpack(br.wrap(torch.mul, framework="torch"))
+        ),
+        lambda a, b, x: a(x).tanh() * b(x).tanh(),
+    ),
+    "frozen": (lambda a, b: br.chain(br.frozen(a), b), lambda a, b, x: b(torch.no_grad(a)(x))),
+    "custom": (
+        lambda a, b: br.chain(a, br.custom(lambda x: (2 * x, lambda dy: 2 * dy)), b),
+        lambda a, b, x: b(2 * a(x)),
+    ),
+}
+
+
+def combinator_case(name, size):
+    combine, by_hand = COMBINATORS[name]
+
+    def native():
+        stages = nn.ModuleList([torch_mlp(size), torch_mlp(size)])
+        return torch_step(
+            partial(by_hand, *stages), torch.tensor(batch(size)), parameters=stages.parameters()
+        )
+
+    return Case(
+        f"{name}, {size}",
+        "native",
+        lambda: wrapped_step(combine(torch_mlp(size), torch_mlp(size)), batch(size)),
+        native,
+    )
+
+
+def long_chain_case(count):
+    def stages():
+        return [torch_mlp("small") for _ in range(count)]
+
+    return Case(
+        f"chain of {count}, small",
+        "native",
+        lambda: wrapped_step(br.chain(*stages()), batch("small")),
+        lambda: torch_step(nn.Sequential(*stages()), torch.tensor(batch("small"))),
+    )
+
+
+def padded_case(count):
+    sequences = [normal(5 + index % 36, 64) for index in range(count)]
+
+    def lstm():
+        torch.manual_seed(0)
+        return nn.LSTM(64, 64, batch_first=True)
+
+    def ours():
+        step = wrapped_step(br.chain(br.with_padded(lstm()), br.select(0)), sequences)
+        return lambda: step()[0]
+
+    def native():
+        module, tensors = lstm(), br.to_torch(sequences)
+
+        def unpacked(tensors):
+            return torch.cat(rnn.unpack_sequence(module(rnn.pack_sequence(tensors, enforce_sorted=False))[0]))
+
+        step = torch_step(unpacked, tensors, parameters=module.parameters())
+        return lambda: step()[: len(sequences[0])]
+
+    return Case(f"with_padded LSTM, {count} sequences", "native", ours, native)
+
+
+def optimizers():
+    x = batch("medium")
+    for name, options in (("SGD", {"momentum": 0.9}), ("AdamW", {}), ("Adam", {"amsgrad": True})):
+        yield Case(
+            " ".join([name, *options]) + ", medium",
+            "native",
+            partial(wrapped_step, torch_mlp("medium"), x, getattr(br, name), **options),
+            partial(torch_step, torch_mlp("medium"), torch.tensor(x), getattr(torch.optim, name), **options),
+        )
+    for option, value in (("max_grad_norm", 1e-3), ("average_decay", 0.99)):
+        for guest, make in (
+            ("torch", torch_mlp),
+            ("Keras", partial(keras_mlp, keras=keras)),
+            ("JAX", networks.wrapped_jax_mlp),
+        ):
+            sides = (partial(wrapped_step, make("medium"), x, **options) for options in ({option: value}, {}))
+            yield Case(f"{guest} with {option}, medium", "ours, without", *sides)
+
+
+def fit_case(size):
+    x = np.tile(batch(size), (16, 1))
+
+    def fitting(layer):
+        model = keras.Sequential([keras.Input(x.shape[1:]), layer])
+        model.compile(keras.optimizers.Adam(RATE), "mse")
+        return lambda: model.fit(x, x, batch_size=len(x) // 16, shuffle=False, verbose=0).history
+
+    return Case(
+        f"16 batches of fit, torch guest, {size}",
+        "all Keras",
+        lambda: fitting(br.as_keras(torch_mlp(size))),
+        lambda: fitting(keras_mlp(size, keras)),
+    )
+
+
+def checkpoint_case(size):
+    ours, theirs = Path(FOLDER.name, "ours"), Path(FOLDER.name, "theirs")
+
+    def round_trip(save, load):
+        module = torch_mlp(size)
+        return lambda: (save(module), load(module)) and module[0].weight.detach()
+
+    return Case(
+        f"save and load, {size}",
+        "torch.save",
+        partial(round_trip, lambda m: br.save(m, ours), lambda m: br.load(m, ours)),
+        partial(
+            round_trip,
+            lambda m: torch.save(m.state_dict(), theirs),
+            lambda m: m.load_state_dict(torch.load(theirs)),
+        ),
+    )
+
+
+def cases():
+    yield from inference()
+    yield from (combinator_case(name, size) for name in COMBINATORS for size in ("small", "large"))
+    yield from map(long_chain_case, (10, 100))
+    yield from map(padded_case, (32, 320))
+    yield from optimizers()
+    yield from map(fit_case, networks.USUAL)
+    yield from map(checkpoint_case, ("small", "large", "deep"))
