@@ -16,7 +16,7 @@ from bridges.arrays.convert import to_numpy
 from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_of
-from bridges.errors import UnsupportedArrayError
+from bridges.models.constants import check_unchanged, fixed
 from bridges.models.derivatives import Derivative
 from bridges.models.model import Model
 from bridges.models.run import Run
@@ -76,6 +76,8 @@ class Invocation(Step):
         state: None runs on the model's own state, and updates it.
         weights: The model's weights, if the host has just listed them.
         own: Arrays that are known to be the model's own parameters, and need no swapping in.
+        outputs: The structure of the last outputs, and their leaves that are no arrays.
+        is_inferred: Whether `outputs` comes from `infer`, and must hold for every call.
     """
 
     model: Model
@@ -85,7 +87,8 @@ class Invocation(Step):
     training: bool
     weights: Mapping[str, Weight] | None = None
     own: Mapping[str, Array] = field(default_factory=dict)
-    outputs: Any = None  # the structure and the other leaves of the last outputs
+    outputs: Any = None
+    is_inferred: bool = False
 
     def evaluate(self, arrays: Sequence[Any], wanted: Flags) -> Evaluated:
         structure, constants, positions = self.signature
@@ -103,7 +106,11 @@ class Invocation(Step):
             run = Run.for_host(self.training, key, chosen, state is not None)
             args, kwargs = structure.unflatten(leaves)
             done, updated = self.model.perform_on(weights, params, state, run, args, kwargs, flags)
-        self.outputs = done.structure, [None if type(leaf) is Value else leaf for leaf in done.outputs]
+        others = [None if type(leaf) is Value else leaf for leaf in done.outputs]
+        if self.is_inferred:
+            check_unchanged(self.outputs, others)
+        else:
+            self.outputs = done.structure, others
         results = [leaf if type(leaf) is Value else None for leaf in done.outputs]
         results.append(done.penalty)
         if updated and self.state:
@@ -132,15 +139,11 @@ class Invocation(Step):
             own = {name: weights[name].read() for name in (*self.params, *(self.state or ()))}
             ones = [np.ones(shape, spec.dtype) for shape, spec in zip(shapes, inputs)]
             arrays = [*ones, *own.values(), None if self.state is None else np.zeros(2, "int32")]
-            trial = replace(self, own=own)
+            trial = replace(self, own=own, is_inferred=False)
             trials.append(trial.evaluate(arrays, (False,) * len(arrays))[0])
-            self.outputs = trial.outputs
-        for leaf in self.outputs[1]:
-            if kind := arrays_of(leaf):  # it would be taken for a constant
-                raise UnsupportedArrayError(
-                    f"the model returns a {type(leaf).__name__} that cannot leave {kind.name}. "
-                    "Return dense, numeric arrays"
-                )
+        structure, others = trial.outputs
+        known = [fixed(leaf, self.signature.constants) for leaf in others]
+        self.outputs, self.is_inferred = (structure, known), True
         return [_common_spec(a, b) if a and b else None for a, b in zip(trials[0], trials[-1])]
 
 

@@ -5,6 +5,7 @@ memory when they are written, it has variables of its own: each call runs on the
 assignment is passed on to the model.
 """
 
+import copy
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,7 @@ from bridges.arrays.convert import to_numpy
 from bridges.arrays.dtypes import parse_dtype
 from bridges.arrays.registry import arrays_named, framework_named
 from bridges.errors import BackwardError
+from bridges.frameworks.keras import nestings
 from bridges.models.hosting import unbuilt_stage
 from bridges.models.model import Model
 from bridges.models.steps import Invocation, Spec, lock_of, split_call
@@ -92,6 +94,7 @@ class KerasHost(keras.Layer):
         # XLA cannot compile TensorFlow's callbacks, so Keras must not pick it. JAX's are fine.
         self.supports_jit = keras.backend.backend() == "jax"
         self.guest = model
+        nestings.teach_batches()
         self._shapes = SimpleNamespace(known={})  # Keras would walk a bare dict when it saves
         self.generator = keras.random.SeedGenerator()
         self.mirrors: dict[str, Any] | None = None
@@ -128,17 +131,24 @@ class KerasHost(keras.Layer):
         mirrors = dict(self.mirrors or {})
         params = [name for name, mirror in mirrors.items() if mirror.weight.is_parameter]
         state = [name for name, mirror in mirrors.items() if not mirror.weight.is_parameter]
-        step = _CheckedInvocation(self.guest, signature, params, state, training)
+
+        def infer() -> tuple[Invocation, list[Spec | None]]:
+            step = _CheckedInvocation(self.guest, signature, params, state, training)
+            shapes = _backend().outside_traces(step.infer, specs)
+            step.mirrors = tuple(mirrors.values())
+            return step, shapes
+
         kind = signature.structure, tuple(map(repr, signature.constants)), tuple(specs), training
-        shapes, step.outputs = remembered(
-            self._shapes.known, kind, lambda: (_backend().outside_traces(step.infer, specs), step.outputs)
-        )
-        step.mirrors = tuple(mirrors.values())
+        step, shapes = remembered(self._shapes.known, kind, infer)
+        step = copy.copy(step)
+        step.signature = signature  # objects that print alike may differ
         return step, inputs, shapes
 
     def compute_output_spec(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         step, _, shapes = self._prepare(args, kwargs, False)
-        return step.rebuild([spec and keras.KerasTensor(spec.shape, spec.dtype.name) for spec in shapes])[0]
+        y = step.rebuild([spec and keras.KerasTensor(spec.shape, spec.dtype.name) for spec in shapes])[0]
+        nestings.teach_outputs(y)
+        return y
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         training = bool(training and self.trainable)  # as for a frozen BatchNormalization
