@@ -3,7 +3,6 @@
 Every check runs in a process of its own, so that a crash is a line in the report.
 """
 
-import importlib.metadata
 import importlib.util
 import itertools
 import platform
@@ -12,6 +11,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from bridges.arrays.registry import all_frameworks
+from bridges.clashes import installed_versions, known_clashes
 from bridges.text import format_table
 
 _DESCRIBE = """
@@ -50,27 +50,8 @@ def _run(code: str, *arguments: str) -> str:
     return f"failed: signal {-done.returncode}" if done.returncode < 0 else f"failed: {last}"
 
 
-def known_clashes(versions: dict[str, str]) -> list[str]:
-    """What is known to go wrong among the installed distributions, and the remedy."""
-    clashes = []
-    if "triton" in versions and versions.get("tensorflow", "").startswith(("2.20", "2.21")):
-        clashes.append("Loading triton after TensorFlow 2.20 or 2.21 can crash. Upgrade TensorFlow to 2.22.")
-    if {"nvidia-nccl-cu12", "nvidia-nccl-cu13"} <= versions.keys():
-        clashes.append(
-            "NCCL for CUDA 12 and 13 overwrite each other. Install all frameworks for one CUDA version."
-        )
-    if {"tensorflow", "tensorflow-cpu"} <= versions.keys():
-        clashes.append(
-            "tensorflow and tensorflow-cpu overwrite each other. Uninstall both, then install one."
-        )
-    if sum(name.startswith("cupy") for name in versions) > 1:
-        clashes.append("Several builds of CuPy overwrite each other. Uninstall all, then install one.")
-    return clashes
-
-
 def main() -> int:
-    distributions = importlib.metadata.distributions()
-    versions = {str(each.name).lower().replace("_", "-"): each.version for each in distributions}
+    versions = installed_versions()
     print(
         f"bridges {versions.get('framework-bridges', '(not installed)')}, Python {platform.python_version()}"
     )

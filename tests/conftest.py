@@ -40,3 +40,13 @@ def has_gpu():
 def _skip_cuda_without_gpu(request):
     if request.node.get_closest_marker("cuda") and not request.getfixturevalue("has_gpu"):
         pytest.skip("no CUDA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except br.MissingFrameworkError as error:
+        if os.environ.get("BRIDGES_SKIP_MISSING"):
+            pytest.skip(str(error))
+        raise

@@ -102,6 +102,12 @@ def torch_variant(convert):
     return make
 
 
+def scripted(torch, module):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this release of torch has no TorchScript")
+    return torch.jit.script(module)
+
+
 def exported(torch, module):
     batch = {0: torch.export.Dim("batch")}
     return torch.export.export(module, (torch.ones(6, 4),), dynamic_shapes=(batch,)).module()
@@ -295,7 +301,7 @@ def thinc_model(noisy):
 GUESTS = {
     "torch": lambda noisy: Guest(torch_module(noisy), torch_reference),
     "torch-in-place": torch_in_place,
-    "torch-script": torch_variant(lambda torch, module: torch.jit.script(module)),
+    "torch-script": torch_variant(scripted),
     "torch-export": torch_variant(exported),
     "torch-compile": torch_variant(lambda torch, module: torch.compile(module, backend="aot_eager")),
     "torch-lazy": torch_variant(lazy),

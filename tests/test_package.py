@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from bridges.__main__ import known_clashes
+import bridges as br
+from bridges.clashes import known_clashes
 from tests.native import ROOT, need, run_python
 
 FRAMEWORKS = {
@@ -80,7 +81,19 @@ def test_the_report_tries_each_pair():
 
 def test_known_clashes():
     assert "triton" in known_clashes({"triton": "3.6", "tensorflow": "2.21.0"})[0]
-    assert known_clashes({"triton": "3.6", "tensorflow": "2.22.1"}) == []
+    assert known_clashes({"triton": "3.6", "tensorflow": "2.22.1", "numpy": "2.5.5"}) == []
+    assert "numpy<2.6" in known_clashes({"tensorflow-cpu": "2.22.1", "numpy": "2.6.0"})[0]
+
+
+def test_a_framework_that_fails_to_import_gets_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "clashing").mkdir()
+    (tmp_path / "clashing/arrays.py").write_text("raise AttributeError('_tf_api_names')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(
+        "bridges.clashes.installed_versions", lambda: {"tensorflow": "2.22.1", "numpy": "2.6.0"}
+    )
+    with pytest.raises(AttributeError, match=r"numpy<2\.6"):
+        br.Framework("clashing", "clashing", ("clashing",), "clashing").load("arrays")
 
 
 @pytest.mark.parametrize("example", ["keras_in_lightning", "torch_in_fit", "torch_in_jax"])

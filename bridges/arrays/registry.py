@@ -37,12 +37,16 @@ class Framework:
     def load(self, piece: str) -> ModuleType:
         try:
             return importlib.import_module(f"{self.package}.{piece}")
-        except ModuleNotFoundError as error:
-            if error.name not in self.modules:
-                raise
-            raise MissingFrameworkError(
-                f'{error.name} is not installed. Install it with: pip install "{self.requirement}"'
-            ) from error
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and error.name in self.modules:
+                raise MissingFrameworkError(
+                    f'{error.name} is not installed. Install it with: pip install "{self.requirement}"'
+                ) from error
+            from bridges import clashes  # slow to import, and rarely needed
+
+            for clash in clashes.known_clashes(clashes.installed_versions()):
+                error.add_note(f"bridges: {clash}")
+            raise
 
 
 _frameworks: dict[str, Framework] = {}

@@ -19,7 +19,6 @@ from bridges.frameworks.jax.internals import has_started, host_capsule_functions
 
 _ORDINARY, _STANDARD = dtypes.ORDINARY, dtypes.STANDARD
 _asarray = np.asarray
-_OneDevice = jax.sharding.SingleDeviceSharding
 
 
 @functools.cache
@@ -76,7 +75,7 @@ class JaxArrays(Arrays):
             raise self.refuse(f"dtype {x.dtype}", "Cast it with x.astype(dtype) first")
         if x.is_deleted():
             raise self.refuse("a deleted array", "It was donated or deleted: use the result of that call")
-        if type(x.sharding) is _OneDevice:
+        if x.sharding.num_devices == 1:
             return x
         if not x.is_fully_replicated:
             raise self.refuse(
@@ -160,12 +159,12 @@ class JaxArrays(Arrays):
                 memoryview(x)
             except BufferError:
                 return None
-        elif type(x.sharding) is not _OneDevice or x.is_deleted() or x.platform() != "cpu":
+        elif x.sharding.num_devices > 1 or x.is_deleted() or x.platform() != "cpu":
             return None
         return self._export(x)
 
     def quick_gpu(self, x: Any, target: Arrays) -> str | None:
-        if x.dtype not in _ORDINARY or type(x.sharding) is not _OneDevice or x.is_deleted() or not x.size:
+        if x.dtype not in _ORDINARY or x.sharding.num_devices > 1 or x.is_deleted() or not x.size:
             return None
         device = self.device(x)
         is_ordinary = is_gpu(device) and not x.unsafe_buffer_pointer() % ALIGNMENT

@@ -1,0 +1,37 @@
+"""Combinations of installed packages that are known not to work."""
+
+import importlib.metadata
+import re
+
+
+def installed_versions() -> dict[str, str]:
+    return {
+        str(each.name).lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()
+    }
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def known_clashes(versions: dict[str, str]) -> list[str]:
+    """What is known to go wrong among the installed distributions, and the remedy."""
+    clashes = []
+    tensorflow = versions.get("tensorflow") or versions.get("tensorflow-cpu")
+    if tensorflow and _release(tensorflow) <= (2, 22, 1) and _release(versions.get("numpy", "0")) >= (2, 6):
+        clashes.append(
+            f'TensorFlow {tensorflow} cannot be imported with NumPy 2.6 or newer. Run: pip install "numpy<2.6"'
+        )
+    if "triton" in versions and versions.get("tensorflow", "").startswith(("2.20", "2.21")):
+        clashes.append("Loading triton after TensorFlow 2.20 or 2.21 can crash. Upgrade TensorFlow to 2.22.")
+    if {"nvidia-nccl-cu12", "nvidia-nccl-cu13"} <= versions.keys():
+        clashes.append(
+            "NCCL for CUDA 12 and 13 overwrite each other. Install all frameworks for one CUDA version."
+        )
+    if {"tensorflow", "tensorflow-cpu"} <= versions.keys():
+        clashes.append(
+            "tensorflow and tensorflow-cpu overwrite each other. Uninstall both, then install one."
+        )
+    if sum(name.startswith("cupy") for name in versions) > 1:
+        clashes.append("Several builds of CuPy overwrite each other. Uninstall all, then install one.")
+    return clashes
