@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench cuda
+.PHONY: demo test lint docs examples installs newest bench cuda
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -15,8 +15,33 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(READY)
+	$(BIN)/python docs/reference.py > docs/api.md
+
+# These download their models from Hugging Face. `make test` runs the other examples.
+examples: $(READY)
+	mkdir -p build
+	$(BIN)/python examples/pretrained/minilm_in_fit.py
+	$(BIN)/python examples/pretrained/perceptual_loss_in_jax.py build/perceptual_loss.png
+	$(BIN)/python examples/pretrained/adversary_with_scipy.py
+
+# Installs the last commit. ONLY picks tests by name, as in `make installs ONLY=no_framework`.
+installs: $(READY)
+	$(BIN)/pytest -q -m installs -k "$(ONLY)" tests/test_installs.py
+
+# The tests on the newest releases. Paddle lags behind Python, and Flax behind JAX, so theirs are skipped.
+newest:
+	$(PYTHON) -m venv --clear build/newest
+	build/newest/bin/pip install --quiet ".[torch,tensorflow,jax,thinc]" equinox tf_keras lightning \
+		$$(grep -E '^(transformers|huggingface_hub)==' requirements-dev.txt) \
+		hypothesis psutil pyarrow pytest pytest-timeout pytest-xdist scikit-learn tqdm
+	BRIDGES_SKIP_MISSING=1 build/newest/bin/pytest -q -n 2
+
+# wrap-torch2jax compiles C++ on first use, with the ninja in .venv.
 bench: $(READY)
-	$(BIN)/python -m benchmarks
+	$(BIN)/pip install --quiet --no-deps -r benchmarks/requirements.txt
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks --chart docs/speed.png
+	$(BIN)/python -m benchmarks.memory
 
 # Runs in the current environment, with whichever GPU builds of the frameworks it has.
 cuda:
@@ -24,8 +49,10 @@ cuda:
 	$(PYTHON) -m benchmarks.cuda
 
 # --no-deps: the list is complete, and tf_keras would pull in full TensorFlow over tensorflow-cpu.
+# Only a CUDA build of torch needs more, and gets it from the second install.
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps -r requirements-dev.txt
+	$(BIN)/pip install --quiet $$(grep '^torch==' requirements-dev.txt)
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@

@@ -22,6 +22,14 @@ def known_clashes(versions: dict[str, str]) -> list[str]:
         clashes.append(
             f'TensorFlow {tensorflow} cannot be imported with NumPy 2.6 or newer. Run: pip install "numpy<2.6"'
         )
+    if _release(versions.get("jax", "0")) >= (0, 12, 2) and (0,) < _release(versions.get("flax", "0")) <= (
+        0,
+        12,
+        12,
+    ):
+        clashes.append(
+            f'Flax {versions["flax"]} cannot import NNX with JAX 0.12.2 or newer. Run: pip install "jax<0.12.2" "jaxlib<0.12.2"'
+        )
     if "triton" in versions and versions.get("tensorflow", "").startswith(("2.20", "2.21")):
         clashes.append("Loading triton after TensorFlow 2.20 or 2.21 can crash. Upgrade TensorFlow to 2.22.")
     if {"nvidia-nccl-cu12", "nvidia-nccl-cu13"} <= versions.keys():

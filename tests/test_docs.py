@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -17,6 +18,20 @@ def test_the_code_on_a_page_runs(page):
     need("tensorflow")
     br.seed(0)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {"__name__": "page"})
+
+
+def test_the_api_reference_is_current_and_has_every_public_name():
+    for framework in ("torch", "tensorflow", "jax", "paddle", "thinc"):
+        need(framework)
+    reference = runpy.run_path(str(ROOT / "docs/reference.py"))
+    assert set(br.__all__) <= set(" ".join(reference["SECTIONS"].values()).split())
+    assert (ROOT / "docs/api.md").read_text() == reference["page"](), "run `make docs`"
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"
 
 
 def test_the_table_of_what_shares_is_true():

@@ -82,6 +82,8 @@ def test_the_report_tries_each_pair():
 def test_known_clashes():
     assert "triton" in known_clashes({"triton": "3.6", "tensorflow": "2.21.0"})[0]
     assert known_clashes({"triton": "3.6", "tensorflow": "2.22.1", "numpy": "2.5.5"}) == []
+    assert "jax<0.12.2" in known_clashes({"jax": "0.12.2", "flax": "0.12.12"})[0]
+    assert known_clashes({"jax": "0.12.2"}) == known_clashes({"jax": "0.12.1", "flax": "0.12.12"}) == []
     assert "numpy<2.6" in known_clashes({"tensorflow-cpu": "2.22.1", "numpy": "2.6.0"})[0]
 
 

@@ -75,7 +75,7 @@ def copy_on_host(x: Array, source: Arrays, target: Arrays) -> Array | None:
 
 def copy_if_needed(x: Any, source: Arrays, target: Arrays, forced: bool) -> Array | None:
     """The commonest copies: of an ordinary array that is not aligned for `target`, or for `copy=True`."""
-    view = source.quick_view(x) if source.has_shortcuts(type(x)) else None
+    view = source.quick_view(x) if source.has_shortcuts(type(x)) and target.reaches("cpu") else None
     if view is None or view.dtype not in ORDINARY or not view.flags.c_contiguous or not view.size:
         return None
     if not forced and (source is target or not address(view) % target.alignment):

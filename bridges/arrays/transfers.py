@@ -34,6 +34,7 @@ class TransferLog(list[Transfer]):
 
     @property
     def copies(self) -> list[Transfer]:
+        """The crossings that copied."""
         return [entry for entry in self if entry.copied]
 
     def __str__(self) -> str:

@@ -162,6 +162,7 @@ class Model:
         return {name: weight.dense_gradient() for name, weight in weights if weight.gradient is not None}
 
     def zero_grad(self) -> None:
+        """Drop the gradients."""
         for weight in self.weights().values():
             weight.gradient = None
 

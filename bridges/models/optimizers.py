@@ -82,6 +82,7 @@ class Optimizer:
         return applied
 
     def zero_grad(self) -> None:
+        """Drop the gradients without applying them."""
         self.model.zero_grad()
 
     @property

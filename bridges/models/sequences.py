@@ -23,14 +23,17 @@ class Ragged:
 
     @classmethod
     def from_list(cls, sequences: Sequence[Array]) -> "Ragged":
+        """From arrays that differ only in their first axis."""
         rows, lengths = rows_of(None, list(sequences))
         return cls(rows.array, from_host(lengths, rows.arrays, rows.device))
 
     def to_list(self) -> list[Array]:
+        """One array for each sequence."""
         rows, lengths = rows_of(None, self)
         return [part.array for part in ops.split_rows(None, rows, lengths.tolist())]
 
     def to_padded(self) -> "Padded":
+        """Filled up with zeros to the longest length."""
         return Padded(pad(None, *rows_of(None, self)).array, self.lengths)
 
 
@@ -43,12 +46,15 @@ class Padded:
 
     @classmethod
     def from_list(cls, sequences: Sequence[Array]) -> "Padded":
+        """From arrays that differ only in their first axis."""
         return Ragged.from_list(sequences).to_padded()
 
     def to_list(self) -> list[Array]:
+        """One array for each sequence."""
         return self.to_ragged().to_list()
 
     def to_ragged(self) -> Ragged:
+        """Without the padding."""
         return Ragged(rows_of(None, self)[0].array, self.lengths)
 
     @property

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,40 +15,15 @@ from bridges.arrays.registry import arrays_of, frameworks_of, resolve
 from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationError
 from bridges.models import seeds
 from bridges.models.arguments import barred_leaves, leaf_path, parse_no_grad
+from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Inputs, Mode
+from bridges.models.masks import attach_masks, first_mask, masks_of
 from bridges.models.model import Args, Kwargs, Stage
 from bridges.models.precision import LossScale, WidenedPullback, parse_precision, widen
 from bridges.models.run import Run
-from bridges.models.tape import Pullback, Record
+from bridges.models.tape import Record
 from bridges.models.values import Value, as_value
 from bridges.models.weights import Weight, bound
-
-
-class Call(NamedTuple):
-    """One call of the guest. `structure.unflatten(leaves)` is its `Inputs`.
-
-    The sources of its pullback are the leaves at `tracked`, and then `weights`.
-    """
-
-    leaves: list[Any]
-    structure: trees.Structure
-    tracked: list[int]
-    weights: list[Weight]
-    parameters: list[Weight]  # frozen ones too
-    mode: Mode
-    device: str
-    writes: bool  # whether the guest may write to its inputs
-    replayable: bool
-    keyed: bool
-
-
-class Result(NamedTuple):
-    """The flattened `Outputs`. The pullback takes one gradient for each leaf."""
-
-    leaves: list[Any]
-    structure: trees.Structure
-    pullback: Pullback | None = None
-    fresh: bool = False  # whether it is certain that nothing else holds the memory of any leaf
 
 
 class Shim(Stage):
@@ -189,23 +164,16 @@ class Shim(Stage):
     def compute(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
         mode = self._mode(run)
         values, structure = trees.flatten(Inputs(args, kwargs))
-        mask = None
-        for leaf in values:
-            mask = mask or (leaf.mask if type(leaf) is Value else None)
+        mask = first_mask(values)
         if mask is not None and self.guest.takes_masks(mode):
-            masks = tuple(leaf.mask if type(leaf) is Value else None for leaf in values)
-            values, structure = trees.flatten(Inputs(args, kwargs, masks))
+            values, structure = trees.flatten(Inputs(args, kwargs, masks_of(values)))
 
         weights = self.own_weights()
         device = self._device_for(run, weights, values)
         writes = self.arrays.mutable and self.guest.writes_inputs()
         leaves = self._admit(values, structure, weights, device, writes, run.tape is not None)
         if not self.guest.is_built():
-            resumed = self.random_state() if self.on_built else {}
-            self.guest.build(structure.unflatten(leaves))
-            self.set_random_state(resumed)  # initial values that a checkpoint replaces must use up no numbers
-            if self.pinned_device is not None:
-                self.move_weights(self.pinned_device)
+            self._build(structure.unflatten(leaves))
             weights = self.own_weights()
 
         tracked, wanted, parameters = [], [], []
@@ -223,9 +191,8 @@ class Shim(Stage):
                     mode = mode._replace(
                         regularizers=tuple(r for r in regularizers if r not in run.regularized)
                     )
-        keyed = run.is_pure
         call = Call(
-            leaves, structure, tracked, wanted, parameters, mode, device, writes, run.replayable, keyed
+            leaves, structure, tracked, wanted, parameters, mode, device, writes, run.replayable, run.is_pure
         )
         result = (
             self.execute(call) if run.seeds is None else self._execute_seeded(call, weights, next(run.seeds))
@@ -235,6 +202,13 @@ class Shim(Stage):
         run.regularized.update(mode.regularizers)
         sources = [values[index].slot for index in tracked] + wanted
         return self._publish(run, label, result, sources, mask)
+
+    def _build(self, inputs: Inputs) -> None:
+        resumed = self.random_state() if self.on_built else {}
+        self.guest.build(inputs)
+        self.set_random_state(resumed)  # initial values that a checkpoint replaces must use up no numbers
+        if self.pinned_device is not None:
+            self.move_weights(self.pinned_device)
 
     def _mode(self, run: Run) -> Mode:
         training = not run.frozen and (run.training if self.training is None else self.training)
@@ -314,14 +288,5 @@ class Shim(Stage):
         if penalty is not None:
             run.penalties.append(penalty)
         if masks or (masks is None and mask is not None):
-            _attach_masks(trees.flatten(y)[0], masks, mask)
+            attach_masks(trees.flatten(y)[0], masks, mask)
         return y
-
-
-def _attach_masks(outputs: list[Any], masks: tuple[Value | None, ...] | None, arrived: Value | None) -> None:
-    """A guest that knows no masks passes one on to the outputs that still have its axes."""
-    for index, leaf in enumerate(outputs):
-        if type(leaf) is Value and masks is not None:
-            leaf.mask = masks[index]
-        elif type(leaf) is Value and arrived and len(leaf.shape) > len(arrived.shape):
-            leaf.mask = arrived if leaf.shape[: len(arrived.shape)] == arrived.shape else None

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from bridges.arrays.memory import HostArray
+from bridges.models.calls import Call
 from bridges.models.settings import PLAIN
-from bridges.models.shim import Call
 
 FREE_TRACES = 12  # made at first sight
 PATIENCE = 20  # after those, how often a call must come back before it is traced

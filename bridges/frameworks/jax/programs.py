@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.frameworks.jax.arrays import ARRAYS
-from bridges.models.shim import Call
+from bridges.models.calls import Call
 from bridges.models.tape import Flags, Gradients, Pullback
 from bridges.models.watched import WatchedGuest
 from bridges.models.weights import Weight

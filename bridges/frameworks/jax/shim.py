@@ -11,8 +11,9 @@ from bridges.errors import ArgumentError
 from bridges.frameworks.jax.arrays import ARRAYS, jax_device
 from bridges.frameworks.jax.guests import EquinoxGuest, FunctionGuest, LinenGuest
 from bridges.frameworks.jax.programs import Program, ResidualPullback, are_new
+from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
-from bridges.models.shim import Call, Result, Shim
+from bridges.models.shim import Shim
 from bridges.models.traces import TraceCache, call_key
 from bridges.models.watched import WatchedGuest
 

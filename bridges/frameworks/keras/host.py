@@ -14,74 +14,13 @@ import numpy as np
 from keras.src.backend.common.stateless_scope import in_stateless_scope  # it has no public form
 
 from bridges.arrays import trees
-from bridges.arrays.convert import to_numpy
 from bridges.arrays.dtypes import parse_dtype
-from bridges.arrays.registry import arrays_named, framework_named
-from bridges.errors import BackwardError
 from bridges.frameworks.keras import nestings
+from bridges.frameworks.keras.mirrors import CheckedInvocation, Mirror, backend_host
 from bridges.models.hosting import unbuilt_stage
 from bridges.models.model import Model
 from bridges.models.steps import Invocation, Spec, lock_of, split_call
 from bridges.models.traces import remembered
-from bridges.models.weights import Sample, Weight
-
-
-def _backend() -> Any:
-    return framework_named(keras.backend.backend()).load("host")
-
-
-class _Mirror(keras.Variable):
-    weight: Any = None
-
-    def __init__(self, name: str, weight: Weight, trainable: bool, lock: Any) -> None:
-        values = to_numpy(weight.read(), copy=True)
-        dtype = arrays_named(keras.backend.backend()).narrowed(values.dtype)
-        super().__init__(
-            values.astype(dtype), dtype=dtype.name, trainable=trainable, name=name.replace("/", "_")
-        )
-        self.lock = lock
-        self.weight, self.sample = weight, Sample([weight], parameters_only=False)
-        if trainable:  # optimizers write to the backend's variable, but `assign` a constraint's result
-            self.constraint = keras.ops.convert_to_tensor
-
-    @property
-    def value(self) -> Any:
-        # On JAX, `fit` and `predict` read each variable first, outside their compiled functions.
-        if self.weight is not None and keras.backend.backend() == "jax" and not in_stateless_scope():
-            self.take_over()
-        return super().value
-
-    def assign(self, value: Any) -> Any:
-        result = super().assign(value)
-        if self.weight is not None and not in_stateless_scope():
-            _backend().with_value(self._pass_on, super().value)
-        return result
-
-    def _pass_on(self, value: Any) -> None:
-        with self.lock:
-            why = None if self.weight.writes_in_place else "Keras may reuse its memory"
-            self.weight.write(self.weight.fit(self.name, value, why))
-            self.sample = Sample([self.weight], parameters_only=False)
-
-    def take_over(self) -> None:
-        """Follow a change that was made to the model itself."""
-        with self.lock:
-            values = to_numpy(self.weight.read(), copy=True) if self.sample.has_changed() else None
-        if values is not None:
-            self.assign(values)
-
-
-class _CheckedInvocation(Invocation):
-    mirrors: tuple[_Mirror, ...] = ()
-
-    def evaluate(self, arrays: Any, wanted: Any) -> Any:
-        with lock_of(self.model):
-            if any(mirror.sample.has_changed() for mirror in self.mirrors):
-                raise BackwardError(
-                    "the hosted model's weights were changed outside Keras, which a compiled function cannot "
-                    "follow. Call layer.refresh() after such a change"
-                )
-            return super().evaluate(arrays, wanted)
 
 
 class KerasHost(keras.Layer):
@@ -104,12 +43,12 @@ class KerasHost(keras.Layer):
     def _adopt_weights(self) -> None:
         self._tracker.unlock()
         if keras.backend.backend() == "torch":
-            self.module, self.mirrors = _backend().TorchHost(self.guest), {}
+            self.module, self.mirrors = backend_host().TorchHost(self.guest), {}
         else:
             trainable = self.guest.trainable_weights()
             weights = {name: weight for name, weight in self.guest.weights().items() if not weight.is_seed}
             self.mirrors = {
-                name: _Mirror(name, weight, weight in trainable, lock_of(self.guest))
+                name: Mirror(name, weight, weight in trainable, lock_of(self.guest))
                 for name, weight in weights.items()
             }
         self.built = True
@@ -126,15 +65,15 @@ class KerasHost(keras.Layer):
         signature, inputs = split_call(args, kwargs)
         specs = [Spec(tuple(x.shape), parse_dtype(keras.backend.standardize_dtype(x.dtype))) for x in inputs]
         if self.mirrors is None:
-            _backend().outside_traces(Invocation(self.guest, signature, [], None, False).infer, specs)
-            _backend().outside_traces(self._adopt_weights)
+            backend_host().outside_traces(Invocation(self.guest, signature, [], None, False).infer, specs)
+            backend_host().outside_traces(self._adopt_weights)
         mirrors = dict(self.mirrors or {})
         params = [name for name, mirror in mirrors.items() if mirror.weight.is_parameter]
         state = [name for name, mirror in mirrors.items() if not mirror.weight.is_parameter]
 
         def infer() -> tuple[Invocation, list[Spec | None]]:
-            step = _CheckedInvocation(self.guest, signature, params, state, training)
-            shapes = _backend().outside_traces(step.infer, specs)
+            step = CheckedInvocation(self.guest, signature, params, state, training)
+            shapes = backend_host().outside_traces(step.infer, specs)
             step.mirrors = tuple(mirrors.values())
             return step, shapes
 
@@ -152,19 +91,19 @@ class KerasHost(keras.Layer):
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         training = bool(training and self.trainable)  # as for a frozen BatchNormalization
-        return _backend().as_written(self._call)(args, kwargs, training)
+        return backend_host().as_written(self._call)(args, kwargs, training)
 
     def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
         args, kwargs = trees.map_leaves(_as_tensor, (args, kwargs))
         if keras.backend.backend() == "torch":
             return self._call_module(args, kwargs, training)
         step, inputs, shapes = self._prepare(args, kwargs, training)
-        if _backend().is_eager(inputs) and not in_stateless_scope():
+        if backend_host().is_eager(inputs) and not in_stateless_scope():
             self.refresh()
         mirrors = self.mirrors or {}
         values = [keras.ops.convert_to_tensor(mirrors[name]) for name in (*step.params, *(step.state or ()))]
         key = self.generator.next() if training else keras.ops.zeros(2, "int32")
-        y, penalty, state = step.rebuild(_backend().call_step(step, [*inputs, *values, key], shapes))
+        y, penalty, state = step.rebuild(backend_host().call_step(step, [*inputs, *values, key], shapes))
         for name, value in state.items() if training else ():
             mirrors[name].assign(keras.ops.stop_gradient(value))
         if penalty is not None:

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from bridges.arrays import trees
 from bridges.frameworks.tensorflow.arrays import ARRAYS
+from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
-from bridges.models.shim import Call, Result
 from bridges.models.tape import Gradients, Pullback
 
 

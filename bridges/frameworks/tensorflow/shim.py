@@ -12,8 +12,9 @@ from bridges.frameworks.tensorflow import eager
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name, gpu_count
 from bridges.frameworks.tensorflow.guests import ModuleGuest, Trackable
 from bridges.frameworks.tensorflow.tracing import Shapes, Trace
+from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
-from bridges.models.shim import Call, Result, Shim
+from bridges.models.shim import Shim
 from bridges.models.tape import Gradients, Pullback
 from bridges.models.traces import TraceCache, call_key, common_shape, same_results
 from bridges.models.watched import WatchedGuest

@@ -12,9 +12,10 @@ from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
 from bridges.arrays.registry import arrays_named, arrays_of
 from bridges.errors import ArgumentError, NotAModelError, UnsupportedOperationError
+from bridges.models.calls import Call, Result
 from bridges.models.cotangents import seeds_for
 from bridges.models.guest import Guest, Inputs, Outputs
-from bridges.models.shim import Call, Result, Shim
+from bridges.models.shim import Shim
 from bridges.models.tape import Gradients, Pullback
 from bridges.models.values import Slot, as_value
 from bridges.models.weights import Sample, Weight

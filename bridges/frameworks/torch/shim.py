@@ -14,8 +14,9 @@ from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.guests import ModuleGuest
 from bridges.frameworks.torch.weights import TorchWeight, versions
+from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
-from bridges.models.shim import Call, Result, Shim
+from bridges.models.shim import Shim
 from bridges.models.tape import Gradients, Pullback
 from bridges.models.weights import stale_pass
 

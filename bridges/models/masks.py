@@ -1,0 +1,25 @@
+"""Carries masks, which mark the positions that are no padding, into and past a stage."""
+
+from typing import Any
+
+from bridges.models.values import Value
+
+
+def first_mask(leaves: list[Any]) -> Value | None:
+    for leaf in leaves:
+        if type(leaf) is Value and leaf.mask is not None:
+            return leaf.mask
+    return None
+
+
+def masks_of(leaves: list[Any]) -> tuple[Value | None, ...]:
+    return tuple(leaf.mask if type(leaf) is Value else None for leaf in leaves)
+
+
+def attach_masks(outputs: list[Any], masks: tuple[Value | None, ...] | None, arrived: Value | None) -> None:
+    """A guest that knows no masks passes one on to the outputs that still have its axes."""
+    for index, leaf in enumerate(outputs):
+        if type(leaf) is Value and masks is not None:
+            leaf.mask = masks[index]
+        elif type(leaf) is Value and arrived and len(leaf.shape) > len(arrived.shape):
+            leaf.mask = arrived if leaf.shape[: len(arrived.shape)] == arrived.shape else None
