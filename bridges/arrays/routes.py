@@ -29,7 +29,7 @@ _BY_CAPSULE = {
 def route_between(cls: type, source: Arrays, target: Arrays) -> Route:
     if source is target or not source.has_shortcuts(cls):
         return no_route
-    on_host = _host_route(cls, source, target)
+    on_host = _host_route(source, target)
     if "numpy" in (source.name, target.name) or not (source.reaches("cuda:0") and target.reaches("cuda:0")):
         return on_host
 
@@ -42,7 +42,7 @@ def route_between(cls: type, source: Arrays, target: Arrays) -> Route:
     return anywhere
 
 
-def _host_route(cls: type, source: Arrays, target: Arrays) -> Route:
+def _host_route(source: Arrays, target: Arrays) -> Route:
     if (source.name, target.name) in _BY_CAPSULE:
         export, accept = source.quick_capsule, target.from_capsule
 
@@ -56,7 +56,7 @@ def _host_route(cls: type, source: Arrays, target: Arrays) -> Route:
     if target.name == "numpy":
         return view_of
     if source.name == "numpy":
-        return share if cls in source.quick_types else no_route  # a subclass may have a mask
+        return share
 
     def by_view(x: Any) -> Array | None:
         view = view_of(x)
@@ -75,10 +75,12 @@ def copy_on_host(x: Array, source: Arrays, target: Arrays) -> Array | None:
 
 def copy_if_needed(x: Any, source: Arrays, target: Arrays, forced: bool) -> Array | None:
     """The commonest copies: of an ordinary array that is not aligned for `target`, or for `copy=True`."""
-    view = source.quick_view(x) if source.has_shortcuts(type(x)) and target.reaches("cpu") else None
+    if source is target or not source.has_shortcuts(type(x)) or not target.reaches("cpu"):
+        return None
+    view = source.quick_view(x)
     if view is None or view.dtype not in ORDINARY or not view.flags.c_contiguous or not view.size:
         return None
-    if not forced and (source is target or not address(view) % target.alignment):
+    if not forced and not address(view) % target.alignment:
         return None
     copied = target.quick_copy(view)
     return target.quick_share(aligned_copy(view)) if copied is None else copied

@@ -22,7 +22,7 @@ from bridges.models.values import as_value
 
 MAX_PASSES = 4  # in the whole process
 TICKET = Spec((), np.dtype("int32"))
-_NO_TICKET = -1
+_NO_TICKET = 0
 
 _numbers = itertools.count()
 _keepers: "weakref.WeakValueDictionary[int, Keeping]" = weakref.WeakValueDictionary()  # oldest ticket first
@@ -56,7 +56,7 @@ class Keeping(Step):
         results, derivative = self.parent.evaluate(arrays, self.wanted if keeps else wanted)
         ticket = _NO_TICKET
         if keeps and derivative is not None:
-            ticket = next(_numbers) % 2**31
+            ticket = 1 + next(_numbers) % 2**30
             self._passes[ticket], derivative = (derivative, self.locate(arrays)), None
             with _lock:
                 _keepers[ticket] = self

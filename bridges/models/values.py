@@ -92,7 +92,9 @@ class Value:
         """The fresh array, for a holder who may write to it."""
         array = self.to(arrays, device, dtype, None, checked)
         if arrays.has_read_only and not self.arrays.mutable and not array.flags.writeable:
-            return array.copy() if is_read_only(self.array, array, self.arrays) else alias(array, True)
+            if is_read_only(self.array, array, self.arrays):
+                return self.to(arrays, device, dtype, "memory that is read-only or that its framework caches")
+            return alias(array, writable=True)
         return array
 
     def moved(self, arrays: Arrays, device: str, dtype: DType | None = None) -> "Value":

@@ -178,3 +178,17 @@ def test_non_public_shortcuts_are_still_there():
         jax_internals.public_export(native.make("jax", np.ones(3, "float32")))
     )
     assert through.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("copy", [None, True])
+@pytest.mark.parametrize("target", ON_HOST)
+def test_a_mask_is_not_dropped_by_the_quick_copy(target, copy):
+    unaligned = br.empty(4)[1:]
+    with pytest.raises(br.UnsupportedArrayError, match="masked"):
+        br.convert(np.ma.masked_array(unaligned, [0, 1, 0]), target, copy=copy)
+
+
+def test_a_copy_within_torch_leaves_its_source_resizable():
+    x = torch.ones(3)
+    assert br.to_torch(x, copy=True).tolist() == [1, 1, 1]
+    assert len(x.resize_(1000)) == 1000

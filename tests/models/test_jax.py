@@ -96,3 +96,28 @@ def test_compiled_results_are_not_copied():
     with br.record_transfers() as log:
         model.forward(x)[1](x)
     assert [entry.copied for entry in log if entry.source == "jax"] == [False, False]
+
+
+def test_an_interrupted_step_loses_no_optimizer_state(monkeypatch):
+    models = [
+        br.wrap(lambda params, x: x * params[0] + params[1], framework="jax", params=[X, X]) for _ in "ab"
+    ]
+    optimizers = [br.Adam(model, 0.1) for model in models]
+
+    def step(index):
+        models[index].zero_grad()
+        models[index].forward(X)[1](X)
+        optimizers[index].step()
+
+    def interrupt(array):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    for index in (0, 1):
+        step(index)
+    monkeypatch.setattr(models[0].weights()["0"], "bind", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        step(0)
+    for index in (0, 1, 1):
+        step(index)
+    assert_trees_close(*(model.params for model in models))

@@ -57,11 +57,23 @@ class JaxUpdater(Updater):
     ) -> None:
         slots = [{name: slot.read() for name, slot in state.slots.items()} for state in states]
         scalars = np.array(rule.scalars(lr, states[0].step))
-        results = _step(rule, [weight.read() for weight in weights], gradients, slots, scalars)
-        for weight, state, (param, updated) in zip(weights, states, results):
-            weight.bind(param)
-            for name, array in updated.items():
-                state.slots[name].bind(array)
+        results: list[Any] = []
+
+        def store() -> None:
+            for weight, state, (param, updated) in zip(weights, states, *results or [()]):
+                weight.bind(param)
+                for name, array in updated.items():
+                    state.slots[name].bind(array)
+
+        # The old slots are donated, so Ctrl-C must not lose the new ones. It cannot come inside `extend`.
+        try:
+            results.extend(
+                map(_step, [rule], [[weight.read() for weight in weights]], [gradients], [slots], [scalars])
+            )
+            store()
+        except KeyboardInterrupt:
+            store()
+            raise
 
 
 class OptaxOptimizer(NativeOptimizer):

@@ -12,10 +12,12 @@ from bridges.arrays.memory import HostArray
 class NumpyArrays(Arrays):
     name = "numpy"
     types = (np.ndarray, np.generic)
-    quick_types = (np.ndarray,)
     xp = np
     has_read_only = True
     strides = "any"
+
+    def has_shortcuts(self, cls: type) -> bool:
+        return cls is np.ndarray  # a subclass may have a mask
 
     def plain(self, x: Any) -> Array:
         if type(x) is np.ndarray:
