@@ -30,7 +30,7 @@ def test_the_api_reference_is_current_and_has_every_public_name():
 
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+        for link in re.findall(r"\]\(([^)#:]+)[)#]", re.sub(r"(?s)```.*?```", "", page.read_text())):
             assert (page.parent / link).exists(), f"{page.name} links to {link}"
 
 

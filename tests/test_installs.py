@@ -60,7 +60,7 @@ def test_with_one_framework(framework, python, wheel):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_digits_example(source, python, wheel):
-    location = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    location = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     python(
         "-m",
         "pip",

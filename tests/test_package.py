@@ -16,6 +16,8 @@ FRAMEWORKS = {
     "jaxlib",
     "flax",
     "optax",
+    "equinox",
+    "transformers",
     "cupy",
     "paddle",
     "thinc",
@@ -47,20 +49,25 @@ def test_torchs_small_floats_cross_before_anything_has_loaded_them():
     """)
 
 
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{name.name}" for name in node.names)
+
+
 def test_imports_point_one_way():
+    above = {"frameworks": (), "models": ("frameworks",), "arrays": ("frameworks", "models")}
+    above |= dict.fromkeys(["errors.py", "text.py", "clashes.py"], ("frameworks", "models", "arrays"))
     for path in (ROOT / "bridges").rglob("*.py"):
         layer, *rest = path.relative_to(ROOT / "bridges").parts
         allowed = {rest[0], *OWN_MODULES.get(rest[0], ())} if layer == "frameworks" else set()
-        barred = {"arrays": ("bridges.models", "bridges.frameworks"), "models": ("bridges.frameworks",)}.get(
-            layer, ()
-        )
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for module in (
-                    [node.module] if isinstance(node, ast.ImportFrom) else [name.name for name in node.names]
-                ):
-                    assert module.partition(".")[0] not in FRAMEWORKS - allowed, f"{path} imports {module}"
-                    assert not module.startswith(barred), f"{path} imports {module}"
+        barred = tuple(f"bridges.{name}" for name in above.get(layer, ("frameworks",)))
+        for module in imported_by(path):
+            assert module.partition(".")[0] not in FRAMEWORKS - allowed, f"{path} imports {module}"
+            assert not module.startswith(barred), f"{path} imports {module}"
 
 
 @pytest.mark.parametrize("example", ["digits", "tagger"])
