@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jax
 import keras
-import numpy as np
 import tensorflow as tf
 import tf_keras
 import torch
@@ -153,12 +152,14 @@ def optimizers():
 
 
 def fit_case(size):
-    x = np.tile(batch(size), (16, 1))
+    x, options = batch(size), tf.data.Options()
+    options.autotune.enabled = False  # its thread would round each fit up to a power of two
+    batches = tf.data.Dataset.from_tensors((x, x)).repeat(16).with_options(options)
 
     def fitting(layer):
         model = keras.Sequential([keras.Input(x.shape[1:]), layer])
         model.compile(keras.optimizers.Adam(RATE), "mse")
-        return lambda: model.fit(x, x, batch_size=len(x) // 16, shuffle=False, verbose=0).history
+        return lambda: model.fit(batches, shuffle=False, verbose=0).history
 
     return Case(
         f"16 batches of fit, torch guest, {size}",

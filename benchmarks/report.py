@@ -31,15 +31,14 @@ def draw_chart(timings: Sequence[Timing], path: Path) -> None:
 
     figure = Figure(figsize=(9, 1 + 0.27 * len(timings)), layout="constrained")
     axes = figure.subplots()
-    labels = [f"{timing.work} / {timing.against}" for timing in timings]
+    labels = [f"{timing.work} / {timing.against}: {timing.speedup:.2f}x" for timing in timings]
     speedups = [timing.speedup for timing in timings]
     colours = ["tab:blue" if timing.speedup >= timing.target else "tab:orange" for timing in timings]
-    bars = axes.barh(labels, [speedup - 1 for speedup in speedups], left=1, color=colours)
-    axes.bar_label(bars, [f"{speedup:.2f}x" for speedup in speedups], padding=6, fontsize=8)
+    axes.barh(labels, [speedup - 1 for speedup in speedups], left=1, color=colours)
     axes.scatter([timing.target for timing in timings], labels, marker="|", color="black", label="target")
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.3, 20), xlabel="their time over ours; orange misses its target")
-    axes.set_xticks([0.5, 1, 2, 5, 10], ["0.5x", "1x", "2x", "5x", "10x"])
+    axes.set(xscale="log", xlim=(0.5, 25), xlabel="their time over ours; orange misses its target")
+    axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5x", "1x", "2x", "5x", "10x", "20x"])
     axes.invert_yaxis()
     axes.margins(y=0.01)
     axes.legend(loc="lower right")

@@ -7,7 +7,7 @@ import tempfile
 
 from benchmarks.measure import Case, summarize_rounds
 
-ROUNDS = 3
+ROUNDS = 5
 TIMED = """
 import time
 {}

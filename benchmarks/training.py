@@ -14,14 +14,19 @@ from benchmarks.peers import thinc_step, thinc_wrap
 from benchmarks.steps import jax_step, torch_step, wrapped_step
 from benchmarks.tensorflow_steps import keras_step
 
-TARGETS = {"torch, small": 1.75, "torch, medium": 2, "Keras, small": 6, "Keras, medium": 6}
+TARGETS = {
+    "torch step, small": 1.75,
+    "torch step, medium": 2,
+    "Keras step, small": 6,
+    "Keras step, medium": 6,
+}
 
 
 def torch_cases(name, make, x):
     def ours():
         return wrapped_step(make(), x)
 
-    work = f"torch, {name}"
+    work = f"torch step, {name}"
     yield Case(work, "Thinc", ours, lambda: thinc_step(thinc_wrap(make()), x), TARGETS.get(work))
     yield Case(work, "native", ours, lambda: torch_step(make(), torch.tensor(x)), weighed=name == "large")
 
@@ -30,7 +35,7 @@ def keras_cases(name, make, x):
     def ours():
         return wrapped_step(make(keras), x)
 
-    work = f"Keras, {name}"
+    work = f"Keras step, {name}"
     yield Case(work, "Thinc", ours, lambda: thinc_step(thinc_wrap(make(tf_keras)), x), TARGETS.get(work))
     yield Case(work, "native", ours, lambda: keras_step(make(keras), x), weighed=name == "large")
 
@@ -42,7 +47,7 @@ def jax_case(size):
         return lambda: (step(), jax.block_until_ready(model.params))[0]  # the update runs in the background
 
     return Case(
-        f"JAX, {size}",
+        f"JAX step, {size}",
         "native",
         ours,
         lambda: jax_step(networks.jax_mlp, networks.jax_params(size), jax.numpy.asarray(batch(size))),

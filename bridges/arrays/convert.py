@@ -13,6 +13,8 @@ from bridges.arrays.routes import Route, copy_if_needed, no_route, route_between
 from bridges.arrays.transfers import open_logs
 from bridges.errors import ArgumentError, BridgesError
 
+_NO_ARRAYS = frozenset([str, int, float, bool, type(None)])
+
 
 @functools.cache
 def routes_to(target: str) -> dict[type, Route]:
@@ -65,7 +67,11 @@ def _convert(x: Any, target: Arrays, copy: bool | None, device: Any, dtype: Any)
     try:
         for leaf in leaves:
             result = route_for(type(leaf), no_route)(leaf)
-            converted.append(_convert_leaf(leaf, target, copy, device, dtype) if result is None else result)
+            if result is None:
+                result = (
+                    leaf if type(leaf) in _NO_ARRAYS else _convert_leaf(leaf, target, copy, device, dtype)
+                )
+            converted.append(result)
     except BridgesError as error:
         error.locate(trees.path(structure, len(converted), "x"))
         raise

@@ -1,17 +1,20 @@
 """The full route for one array: share it if that is safe, else copy it once, else say why not."""
 
+import functools
 import time
 
 import numpy as np
 
 from bridges.arrays import dlpack, readonly, transfers
 from bridges.arrays.devices import choose_device, is_gpu
-from bridges.arrays.dtypes import STANDARD, DType, cannot_hold, check_range, is_numeric, may_overflow
+from bridges.arrays.dtypes import STANDARD, DType, cannot_hold, check_range, is_numeric, may_overflow, named
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.layouts import Layout
 from bridges.arrays.memory import HostArray, address, alias, allocate
 from bridges.arrays.ordering import share_on_gpu
 from bridges.errors import CopyRequiredError
+
+_FLOATS = named("float16 float32 float64")
 
 
 def cross(
@@ -65,7 +68,10 @@ def cross(
             f"{target.name} cannot share this {source.name} array: {reason}. Leave copy= out to allow "
             "one copy; memory from bridges.empty() can be shared with every framework"
         )
-    if checked and want != have and may_overflow(have, want) and not is_empty:
+    must_check = checked and want != have and may_overflow(have, want) and not is_empty
+    # NumPy reports the overflow of a float as it casts, which saves two passes over the data.
+    cast_checks = must_check and here == "cpu" and {have, want} <= _FLOATS and not source.export_obstacle(x)
+    if must_check and not cast_checks:
         _check_range(x, source, here, have, want)
 
     if is_empty:
@@ -79,12 +85,13 @@ def cross(
     elif uploads and here == "cpu" and have == want and _is_compact(x, source):
         result = target.upload(source.view(x), there)
     else:
-        result = _from_host(_host_copy(x, source, want), target, there, uploads)
+        result = _from_host(_host_copy(x, source, want, cast_checks), target, there, uploads)
     if transfers.open_logs:
         transfers.record(source.name, target.name, target.nbytes(result), reason, here, there, started)
     return result
 
 
+@functools.lru_cache(256)  # naming a dtype is slow
 def _cast_reason(target: Arrays, have: DType, asked: DType, want: DType) -> str:
     if want != asked:
         return f"{target.name} narrows {asked} to {want}"
@@ -128,14 +135,18 @@ def _share_on_host(x: Array, view: HostArray, source: Arrays, target: Arrays) ->
     return target.share(loan)
 
 
-def _host_copy(x: Array, source: Arrays, dtype: DType) -> HostArray:
+def _host_copy(x: Array, source: Arrays, dtype: DType, checked: bool = False) -> HostArray:
     shape = tuple(x.shape)
     out = allocate(shape, dtype) if is_numeric(dtype) else np.empty(shape, dtype)
     if dtype == source.dtype(x):
         source.fill(out, x)
-    else:
-        with np.errstate(all="ignore"):  # the range was checked, or is meant to overflow
+        return out
+    try:
+        with np.errstate(all="ignore", over="raise" if checked else "ignore"):
             source.fill(out, x)
+    except FloatingPointError:
+        _check_range(x, source, "cpu", source.dtype(x), dtype)  # names the value
+        raise
     return out
 
 

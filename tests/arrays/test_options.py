@@ -100,3 +100,20 @@ def test_logs_nest_and_belong_to_their_thread():
             br.to_torch(x)
         br.to_torch(x)
     assert (len(outer), len(inner)) == (2, 1)
+
+
+@pytest.mark.parametrize("source", ["numpy", "torch", "tensorflow"])
+@pytest.mark.parametrize(("dtype", "largest"), [("float32", 3.4e38), ("float16", 65519.0)])
+@pytest.mark.parametrize("size", [4, 100_003])
+def test_a_float_that_overflows_is_found_wherever_it_is(source, dtype, largest, size):
+    values = np.resize([np.inf, np.nan, largest, 1e-300], size)
+    with np.errstate(under="ignore"):
+        np.testing.assert_array_equal(
+            br.to_numpy(br.convert(values, source), dtype=dtype), values.astype(dtype)
+        )
+    for index in (0, size // 2, -1):
+        wrong = values.copy()
+        wrong[index] = -1.01 * largest
+        for x in (br.convert(wrong, source), np.repeat(wrong, 2)[::2]):
+            with pytest.raises(br.OutOfRangeError, match="does not fit"):
+                br.to_jax(x, dtype=dtype)

@@ -77,3 +77,21 @@ def test_nested_inputs_and_outputs_with_open_axes():
     assert (outputs["sum"].shape, outputs["steps"].shape) == ((None, 4), (None, None, 4))
     batch = {"x": data(3, 2, 4), "ids": np.ones((3, 2), "int32")}
     assert_trees_close(keras.Model(inputs, outputs).predict(batch, verbose=0), stage(batch))
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow assigns inside a graph")
+@pytest.mark.parametrize(("optimizers", "callbacks"), [(1, 1), (2, 3)])
+def test_updates_in_a_graph_reach_the_guest_in_few_callbacks(optimizers, callbacks):
+    tf, guest = need("tensorflow"), build("torch")
+    layer, before = br.as_keras(guest.model), snapshot(guest.model.parameters())
+    shares = [(keras.optimizers.SGD(1.0), layer.trainable_weights[i::optimizers]) for i in range(optimizers)]
+
+    @tf.function
+    def step():
+        for optimizer, variables in shares:
+            optimizer.apply([tf.ones(variable.shape) for variable in variables], variables)
+
+    step()
+    assert_trees_close(guest.model.parameters(), {name: value - 1 for name, value in before.items()})
+    operations = step.get_concrete_function().graph.get_operations()
+    assert sum(operation.type == "EagerPyFunc" for operation in operations) == callbacks

@@ -102,7 +102,7 @@ def test_rematerialization_and_scan_give_the_twins_gradient():
     assert_trees_close((gradient(fn), gradient(jax.checkpoint(fn))), (gradient(twin),) * 2)
 
 
-def test_fit_runs_each_batch_once_and_predict_keeps_nothing():
+def test_keras_runs_each_batch_of_fit_once_and_predict_keeps_nothing():
     need(BACKEND)
     keras, module = need("keras"), Counting()
     model = keras.Sequential([keras.Input((4,)), br.as_keras(module)])

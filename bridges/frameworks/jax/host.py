@@ -119,9 +119,13 @@ def is_eager(inputs: Sequence[Any]) -> bool:
     return not any(isinstance(x, jax.core.Tracer) for x in inputs)
 
 
-def with_value(function: Callable[[Any], None], array: Array) -> None:
-    if is_eager([array]):
-        function(array)
+def with_values(function: Callable[..., None], arrays: Sequence[Array]) -> None:
+    if is_eager(arrays):
+        function(*arrays)
+
+
+def trace_position() -> None:
+    """Keras assigns to variables only outside JAX's traces."""
 
 
 def as_written(function: Callable[..., Any]) -> Callable[..., Any]:

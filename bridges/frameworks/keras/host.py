@@ -16,7 +16,7 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope  # it ha
 from bridges.arrays import trees
 from bridges.arrays.dtypes import parse_dtype
 from bridges.frameworks.keras import nestings
-from bridges.frameworks.keras.mirrors import CheckedInvocation, Mirror, backend_host
+from bridges.frameworks.keras.mirrors import CheckedInvocation, Mirror, Relay, backend_host
 from bridges.models.hosting import unbuilt_stage
 from bridges.models.model import Model
 from bridges.models.steps import Invocation, Spec, lock_of, split_call
@@ -45,11 +45,10 @@ class KerasHost(keras.Layer):
         if keras.backend.backend() == "torch":
             self.module, self.mirrors = backend_host().TorchHost(self.guest), {}
         else:
-            trainable = self.guest.trainable_weights()
+            trainable, relay = self.guest.trainable_weights(), Relay(lock_of(self.guest))
             weights = {name: weight for name, weight in self.guest.weights().items() if not weight.is_seed}
             self.mirrors = {
-                name: Mirror(name, weight, weight in trainable, lock_of(self.guest))
-                for name, weight in weights.items()
+                name: Mirror(name, weight, weight in trainable, relay) for name, weight in weights.items()
             }
         self.built = True
 

@@ -19,16 +19,17 @@ def backend_host() -> Any:
 class Mirror(keras.Variable):
     weight: Any = None
 
-    def __init__(self, name: str, weight: Weight, trainable: bool, lock: Any) -> None:
+    def __init__(self, name: str, weight: Weight, trainable: bool, relay: "Relay") -> None:
         values = to_numpy(weight.read(), copy=True)
         dtype = arrays_named(keras.backend.backend()).narrowed(values.dtype)
         super().__init__(
             values.astype(dtype), dtype=dtype.name, trainable=trainable, name=name.replace("/", "_")
         )
-        self.lock = lock
+        self.relay = relay
+        relay.mirrors.append(self)
         self.weight, self.sample = weight, Sample([weight], parameters_only=False)
         if trainable:  # optimizers write to the backend's variable, but `assign` a constraint's result
-            self.constraint = keras.ops.convert_to_tensor
+            self.constraint = _unchanged
 
     @property
     def value(self) -> Any:
@@ -38,23 +39,65 @@ class Mirror(keras.Variable):
         return super().value
 
     def assign(self, value: Any) -> Any:
+        if self.weight is None or in_stateless_scope():
+            return super().assign(value)
+        if value is self:
+            self.relay.after_update(self)
+            return self
         result = super().assign(value)
-        if self.weight is not None and not in_stateless_scope():
-            backend_host().with_value(self._pass_on, super().value)
+        self.relay.pass_on([self])
         return result
 
-    def _pass_on(self, value: Any) -> None:
-        with self.lock:
-            why = None if self.weight.writes_in_place else "Keras may reuse its memory"
-            self.weight.write(self.weight.fit(self.name, value, why))
-            self.sample = Sample([self.weight], parameters_only=False)
+    def write_to_guest(self, value: Any) -> None:
+        why = None if self.weight.writes_in_place else "Keras may reuse its memory"
+        self.weight.write(self.weight.fit(self.name, value, why))
+        self.sample = Sample([self.weight], parameters_only=False)
+
+    def held(self) -> Any:
+        """The backend's array, with no look at the guest."""
+        return super().value
 
     def take_over(self) -> None:
         """Follow a change that was made to the model itself."""
-        with self.lock:
+        with self.relay.lock:
             values = to_numpy(self.weight.read(), copy=True) if self.sample.has_changed() else None
         if values is not None:
             self.assign(values)
+
+
+def _unchanged(variable: Any) -> Any:
+    return variable
+
+
+class Relay:
+    """Passes the values of one layer's mirrors on to the guest."""
+
+    def __init__(self, lock: Any) -> None:
+        self.lock = lock
+        self.mirrors: list[Mirror] = []
+        self._last: tuple[object, int] | None = None  # where in a trace all were last passed on
+
+    def pass_on(self, mirrors: list[Mirror]) -> None:
+        def write(*values: Any) -> None:
+            with self.lock:
+                for mirror, value in zip(mirrors, values):
+                    mirror.write_to_guest(value)
+
+        backend_host().with_values(write, [mirror.held() for mirror in mirrors])
+
+    def after_update(self, mirror: Mirror) -> None:
+        """An optimizer reports its variables one by one, once it has updated them all.
+
+        A callback in a graph is slow. So the first one serves all, until another operation is traced.
+        """
+        position = backend_host().trace_position()
+        if position is None or not mirror.trainable:
+            self.pass_on([mirror])
+        elif self._last is None or self._last[0] != position[0]:
+            self.pass_on([each for each in self.mirrors if each.trainable])
+            self._last = backend_host().trace_position()
+        elif self._last != position:
+            self.pass_on([mirror])
 
 
 class CheckedInvocation(Invocation):

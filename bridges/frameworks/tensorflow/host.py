@@ -1,5 +1,6 @@
 """A step inside TensorFlow's autograd, for `as_keras`."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,9 +68,17 @@ def call_step(step: Step, arrays: list[Any], specs: Sequence[Spec | None]) -> li
     return _spread(differentiable(*(x for x in given if x is not None)), specs)
 
 
-def with_value(function: Callable[[Any], None], tensor: Any) -> None:
-    """Call `function` with the tensor's value, now or when its graph runs."""
-    call_python(function, [tf.convert_to_tensor(tensor)], [])
+def with_values(function: Callable[..., None], tensors: Sequence[Any]) -> None:
+    """Call `function` with the tensors' values, now or when their graph runs."""
+    call_python(function, list(map(tf.convert_to_tensor, tensors)), [])
+
+
+def trace_position() -> tuple[object, int] | None:
+    """The graph that is being traced, and a number that grows with each of its operations."""
+    if tf.executing_eagerly():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    return weakref.ref(graph), graph.version
 
 
 def is_eager(inputs: Sequence[Any]) -> bool:
