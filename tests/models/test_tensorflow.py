@@ -151,3 +151,17 @@ def test_a_traced_or_saved_method_has_the_weights_of_its_module(tmp_path):
         model = br.wrap(method)
         model.forward(X)[1]()
         assert_trees_close(list(model.gradients().values()), [X.sum()])
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_an_error_inside_a_graph_keeps_its_type_and_names_its_source(counts):
+    calls = tf.Variable(0)
+
+    def pick(x, rows):
+        return tf.gather(x, rows + 0 * tf.cast(calls.assign_add(1), rows.dtype) if counts else rows)
+
+    model = br.wrap(pick, framework="tensorflow")
+    assert_trees_close(model(X, np.array([1])), X[1:2])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)in pick.*99"):
+        model(X, np.array([99]))
+    assert calls <= 2

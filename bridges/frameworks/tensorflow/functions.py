@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import tensorflow as tf
@@ -17,24 +18,30 @@ from bridges.arrays.framework import Array
 # Up to this many entries in a tensor, handing operations to a pool of threads costs more than it gains.
 SMALL = 2**14
 _ASSUMED_SIZE = 32  # of an open axis
+_READS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 
 
 class Graph:
     """A traced function of flat tensors. No gradient tape follows its calls.
 
+    Args:
+        may_fail: False for our own functions, which no values can make fail.
+
     Attributes:
         captures: The tensors and variables that it reads from outside.
     """
 
-    def __init__(self, function: Callable[..., Any], specs: Sequence[Any]) -> None:
+    def __init__(self, function: Callable[..., Any], specs: Sequence[Any], may_fail: bool = True) -> None:
         self.concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
         self.captures = list(self.concrete.captured_inputs)
-        self._atomic = self.concrete.inference_fn
+        self._atomic, graph = self.concrete.inference_fn, self.concrete.graph
         self._name, self._count = self._atomic.name, len(self._atomic.function_type.flat_outputs)
-        options = context().function_call_options.as_attrs()
-        if _is_small(self.concrete.graph):
-            options["executor_type"] = "SINGLE_THREADED_EXECUTOR"
-        self._options = tuple(part for option in options.items() for part in option)
+        usual = context().function_call_options.as_attrs()
+        self._options = self._usual = tuple(chain(*usual.items()))
+        # This executor's errors do not say which operation failed, so a failed call must be safe to repeat.
+        self._repeats = _is_small(graph) and _only_reads(graph)
+        if self._repeats or (not may_fail and _is_small(graph)):
+            self._options = tuple(chain(*(usual | {"executor_type": "SINGLE_THREADED_EXECUTOR"}).items()))
 
     def __call__(
         self, arguments: Sequence[Array], captures: Sequence[Array] | None = None
@@ -44,7 +51,13 @@ class Graph:
             return quick_execute(self._name, self._count, inputs, self._options, context()) or ()
         except tf.errors.OpError:
             with InterpolateRuntimeError(self._atomic):  # adds where the failing operation was written
+                if self._repeats:
+                    quick_execute(self._name, self._count, inputs, self._usual, context())
                 raise
+
+
+def _only_reads(graph: Any) -> bool:
+    return not any(op.op_def.is_stateful and op.type not in _READS for op in graph.get_operations())
 
 
 def _is_small(graph: Any) -> bool:

@@ -65,7 +65,7 @@ class TensorFlowUpdater(Updater):
 
         arguments = [scalars, *gradients]
         specs = map(tf.TensorSpec.from_tensor, arguments)
-        remembered(self._traces, tuple(states), lambda: Graph(step, list(specs)))(arguments)
+        remembered(self._traces, tuple(states), lambda: Graph(step, list(specs), may_fail=False))(arguments)
 
 
 def _update(

@@ -68,7 +68,9 @@ def _exchange_graph(weights: list[Weight]) -> Graph:
             variable.assign(array, read_value=False)
         return previous
 
-    return Graph(exchange, [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables])
+    return Graph(
+        exchange, [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables], may_fail=False
+    )
 
 
 def weight_for_variable(variable: Any) -> Weight:
