@@ -77,3 +77,17 @@ def test_dropped_and_repeated_backward_passes_leak_nothing():
     before = resident()
     run(200)
     assert resident() - before < 8e6
+
+
+def test_the_sparse_gradient_of_an_input_arrives_dense():
+    torch, rows = need("torch"), np.array([1, 1, 4])
+
+    def look_up(table, rows):
+        return torch.nn.functional.embedding(rows, table, sparse=True).square().sum()
+
+    table = torch.tensor(X, requires_grad=True)
+    expected = torch.autograd.grad(look_up(table, torch.tensor(rows)), table)[0].to_dense()
+    model = br.wrap(look_up, framework="torch")
+    fn = br.as_jax(model)
+    assert_trees_close(jax.grad(lambda table: fn({}, table, rows))(X), expected)
+    assert_trees_close(model.forward(X, rows)[1]()[0], expected)

@@ -51,7 +51,16 @@ class TorchPullback(Pullback):
         self.sources, self.parameters, self.versions = sources, parameters, versions(parameters)
 
     def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
-        return [None if g is None else g.detach() for g in self._pull(cotangents, wanted, retain, False)]
+        gradients = self._pull(cotangents, wanted, retain, False)
+        # Only a parameter's gradient stays in torch, and so may stay sparse.
+        return [
+            None
+            if g is None
+            else g.to_dense()
+            if g.is_sparse and not isinstance(source, torch.nn.Parameter)
+            else g.detach()
+            for g, source in zip(gradients, self.sources)
+        ]
 
     def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
         given = [None if array is None else array.detach().requires_grad_() for array in cotangents]
