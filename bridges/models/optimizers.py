@@ -133,19 +133,16 @@ class Optimizer:
     def _clip(self, weights: list[Weight]) -> bool:
         if self.max_grad_norm is None and not self._may_overflow:
             return True
-        groups = [
-            (updater, group, [weight.dense_gradient() for weight in group])
-            for updater, group in self._by_place(weights)
-        ]
-        norm = self.grad_norm = math.hypot(*(updater.norm(gradients) for updater, _, gradients in groups))
+        groups = self._by_place(weights)
+        norms = (updater.norm([weight.dense_gradient() for weight in group]) for updater, group in groups)
+        norm = self.grad_norm = math.hypot(*norms)
         if self._may_overflow and not math.isfinite(norm):
             return False
         if self.max_grad_norm is not None and (factor := self.max_grad_norm / (norm + 1e-6)) < 1:
-            for updater, group, _ in groups:
-                for weight, scaled in zip(
-                    group, updater.scaled([weight.gradient for weight in group], factor)
-                ):
-                    weight.gradient = scaled
+            for updater, group in groups:
+                scaled = updater.scaled([weight.gradient for weight in group], factor)
+                for weight, gradient in zip(group, scaled):
+                    weight.gradient = gradient
         return True
 
     def _by_place(self, weights: list[Weight]) -> list[tuple[Updater, list[Weight]]]:
@@ -175,9 +172,7 @@ class Optimizer:
         for updater, group, states in self._groups:
             for state in states:
                 state.step += 1
-            updater.update(
-                self.rule, group, [weight.densify(weight.gradient) for weight in group], states, lr
-            )
+            updater.update(self.rule, group, [weight.dense_gradient() for weight in group], states, lr)
         for weight in weights:
             if weight.switch is not None:
                 weight.constrain()

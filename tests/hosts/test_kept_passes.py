@@ -61,6 +61,10 @@ def test_jax_runs_again_only_the_passes_that_made_room(times, compile):
     assert len(module.passes) == times + max(0, times - MAX_PASSES)
     assert module.held() == 0
 
+    own = {name: p.requires_grad_() for name, p in br.to_torch(params, copy=True).items()}
+    repeated(lambda p, x: torch.func.functional_call(module, p, torch.as_tensor(x)), times)(own).backward()
+    assert_trees_close(gradient(params), {name: p.grad for name, p in own.items()})
+
 
 def test_passes_that_no_backward_takes_are_bounded_or_freed():
     module = Counting()

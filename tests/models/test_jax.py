@@ -88,6 +88,7 @@ def test_results_that_repeat_a_constant_a_parameter_or_each_other_are_the_caller
             output[...] = np.nan
         for gradient in backward((x, x, x, x)):
             assert_trees_close(gradient, 2 * X * (1 - np.tanh(2 * X) ** 2))
+            assert_trees_close(gradient, jax.vjp(function, X, X, X)[1]((X,) * 4)[1])
             gradient[...] = np.nan
 
 

@@ -30,9 +30,8 @@ def _write_results(step: Step, context: Any, outputs: Sequence[Any], inputs: Seq
     if not on_host:
         arrays.xp.cuda.runtime.streamSynchronize(context.stream)
     outs, given = ([None if b is None else arrays.xp.asarray(b) for b in part] for part in (outputs, inputs))
-    if (
-        on_host
-    ):  # a read-only array would be copied for torch, and the guest does not write to what it borrows
+    # A read-only array would be copied for torch, and the guest does not write to what it borrows.
+    if on_host:
         given = [x if x is None or x.flags.writeable else alias(x, writable=True) for x in given]
     device = arrays.device(arrays.xp.asarray(first))
     results = step.evaluate(given, (False,) * len(given))[0]

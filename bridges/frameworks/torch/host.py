@@ -88,9 +88,8 @@ class TorchHost(nn.Module):
             self._own,
         )
         y, penalty, _ = step.rebuild(call_step(step, (*inputs, *params.values(), self._key(is_pure))))
-        self.__dict__["penalty"] = (
-            torch.zeros(()) if penalty is None else penalty
-        )  # a module's setattr is slow
+        # A module's own setattr is slow.
+        self.__dict__["penalty"] = torch.zeros(()) if penalty is None else penalty
         return y
 
     def _key(self, is_pure: bool) -> Any:
