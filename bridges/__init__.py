@@ -26,20 +26,20 @@ from bridges.errors import (
     UnsupportedArrayError,
     UnsupportedOperationError,
 )
+from bridges.hosts.hosting import as_jax, as_keras, as_thinc, as_torch
 from bridges.models.arguments import ArgsKwargs
-from bridges.models.branches import add, concatenate, fork, parallel, residual
-from bridges.models.checkpoints import load, save
-from bridges.models.combinators import chain, frozen, select, unpack, with_cpu, with_device
-from bridges.models.custom import custom
-from bridges.models.hosting import as_jax, as_keras, as_thinc, as_torch
 from bridges.models.model import Model
-from bridges.models.optimizers import SGD, Adam, AdamW
-from bridges.models.padding import with_padded
-from bridges.models.profile import profile
 from bridges.models.seeds import seed
-from bridges.models.sequences import Padded, Ragged
 from bridges.models.shim import Shim
 from bridges.models.wrap import wrap
+from bridges.pipelines.branches import add, concatenate, fork, parallel, residual
+from bridges.pipelines.combinators import chain, frozen, select, unpack, with_cpu, with_device
+from bridges.pipelines.custom import custom
+from bridges.pipelines.padding import with_padded
+from bridges.pipelines.profile import profile
+from bridges.pipelines.sequences import Padded, Ragged
+from bridges.training.checkpoints import load, save
+from bridges.training.optimizers import SGD, Adam, AdamW
 
 __all__ = [
     "SGD", "Adam", "AdamW", "ArgsKwargs", "ArgumentError", "Arrays", "BackwardError", "BridgesError",

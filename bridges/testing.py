@@ -11,13 +11,13 @@ from bridges.arrays import trees
 from bridges.arrays.convert import convert, to_numpy
 from bridges.arrays.dtypes import is_differentiable
 from bridges.arrays.registry import arrays_of
+from bridges.autodiff.values import Value, as_value
 from bridges.errors import ArgumentError, BackwardError
 from bridges.models.arguments import ArgsKwargs, pack
-from bridges.models.checkpoints import load, save
-from bridges.models.optimizers import SGD
 from bridges.models.seeds import seed
-from bridges.models.values import Value, as_value
 from bridges.models.wrap import wrap
+from bridges.training.checkpoints import load, save
+from bridges.training.optimizers import SGD
 
 __all__ = ["assert_trees_close", "check_gradients", "check_model"]
 

@@ -7,12 +7,12 @@ import textwrap
 
 import bridges as br
 import bridges.testing
+from bridges.autodiff.derivatives import Backward, Vjp
 from bridges.frameworks.jax.host import JaxHost
 from bridges.frameworks.keras.host import KerasHost
 from bridges.frameworks.thinc.host import ThincHost
 from bridges.frameworks.torch.host import TorchHost
-from bridges.models.derivatives import Backward, Vjp
-from bridges.models.optimizers import Optimizer
+from bridges.training.optimizers import Optimizer
 
 RETURNED = {cls.__name__: cls for cls in (Backward, Vjp, Optimizer, TorchHost, KerasHost, JaxHost, ThincHost)}
 SECTIONS = {

@@ -1,1 +1,1 @@
-"""Models: the contract, shims, combinators, optimizers and checkpoints."""
+"""The contract, its plans, and the shims that put a framework's models behind it."""

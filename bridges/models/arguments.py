@@ -7,8 +7,8 @@ from typing import Any
 import optree
 
 from bridges.arrays import trees
+from bridges.autodiff.values import Value
 from bridges.errors import ArgumentError
-from bridges.models.values import Value
 
 
 @dataclass

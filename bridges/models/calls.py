@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from bridges.arrays import trees
+from bridges.autodiff.tape import Pullback
+from bridges.autodiff.weights import Weight
 from bridges.models.guest import Mode
-from bridges.models.tape import Pullback
-from bridges.models.weights import Weight
 
 
 class Call(NamedTuple):
@@ -24,6 +24,10 @@ class Call(NamedTuple):
     writes: bool  # whether the guest may write to its inputs
     replayable: bool
     keyed: bool
+    values: dict[Weight, Any] = {}  # noqa: RUF012
+    batch: int | None = None
+    mapped: frozenset[Weight] = frozenset()
+    is_trial: bool = False
 
 
 class Result(NamedTuple):

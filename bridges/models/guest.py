@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from bridges.arrays.framework import Array
-from bridges.models.weights import Weight
+from bridges.autodiff.weights import Weight
 
 
 class Mode(NamedTuple):

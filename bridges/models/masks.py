@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bridges.models.values import Value
+from bridges.autodiff.values import Value
 
 
 def first_mask(leaves: list[Any]) -> Value | None:

@@ -2,22 +2,24 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from bridges.arrays.devices import parse_device
 from bridges.arrays.framework import Array
+from bridges.autodiff.derivatives import Backward, Vjp
+from bridges.autodiff.stages import as_stage
+from bridges.autodiff.weights import Weight, bound, match
 from bridges.models.arguments import pack, spread
-from bridges.models.derivatives import Backward, Vjp
+from bridges.models.locks import ModelLock, with_locks
 from bridges.models.passes import Pass
 from bridges.models.run import Run
-from bridges.models.stages import as_stage
-from bridges.models.weights import Weight, bound, match
 from bridges.text import format_table
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_Result = TypeVar("_Result")
 
 
 class Applied(NamedTuple):
@@ -32,6 +34,7 @@ class Model:
 
     name = "model"
     freezes = False
+    lock: ModelLock | None = None
 
     def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
         """Compute the outputs. Arrays come and go as `Value`s, each in the framework that made it."""
@@ -51,6 +54,10 @@ class Model:
     def move(self, device: str) -> None:
         for stage in self.stages().values():
             stage.move(device)
+
+    def locked(self, work: Callable[[], _Result]) -> _Result:
+        """Call `work` while no other thread writes to this model's weights, or has swapped them for a call."""
+        return with_locks((stage.lock for _, stage in self.walk() if stage.lock), work)
 
     # Calling
 

@@ -7,12 +7,12 @@ from bridges.arrays import trees
 from bridges.arrays.dtypes import is_differentiable
 from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_of
+from bridges.autodiff import ops
+from bridges.autodiff.derivatives import Derivative, Vjp
+from bridges.autodiff.values import Place, Slot, Value, as_value, slot_of
+from bridges.autodiff.weights import Weight
 from bridges.errors import BridgesError
-from bridges.models import ops
-from bridges.models.derivatives import Derivative, Vjp
 from bridges.models.run import Run
-from bridges.models.values import Place, Slot, Value, as_value, slot_of
-from bridges.models.weights import Weight
 
 
 class Pass:

@@ -7,9 +7,9 @@ import numpy as np
 
 from bridges.arrays.dtypes import FLOAT32, DType, parse_dtype
 from bridges.arrays.framework import Array
+from bridges.autodiff.tape import Gradients, Pullback
+from bridges.autodiff.values import Value
 from bridges.errors import ArgumentError
-from bridges.models.tape import Gradients, Pullback
-from bridges.models.values import Value
 
 START_SCALE, MAX_SCALE, BACK_OFF, GROWTH_INTERVAL = 2.0**15, 2.0**24, 16, 2000
 

@@ -5,10 +5,10 @@ from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 from bridges.arrays.framework import Arrays
-from bridges.models.stages import Watcher
-from bridges.models.tape import Tape
-from bridges.models.values import Value
-from bridges.models.weights import Weight
+from bridges.autodiff.stages import Watcher
+from bridges.autodiff.tape import Tape
+from bridges.autodiff.values import Value
+from bridges.autodiff.weights import Weight
 
 
 class Run:

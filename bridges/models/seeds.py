@@ -6,9 +6,9 @@ import numpy as np
 
 from bridges.arrays.gpu import arrays_pieces
 from bridges.arrays.registry import loaded_frameworks
+from bridges.autodiff.values import from_host
+from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError
-from bridges.models.values import from_host
-from bridges.models.weights import Weight
 
 # Shims compare `epoch` with the one that they last saw, and reseed their own generators if it has moved.
 epoch = 0

@@ -12,6 +12,9 @@ from bridges.arrays.dtypes import FLOAT32, FLOAT64
 from bridges.arrays.framework import Arrays
 from bridges.arrays.memory import HostArray
 from bridges.arrays.registry import arrays_of, frameworks_of, resolve
+from bridges.autodiff.tape import Record
+from bridges.autodiff.values import Value, as_value
+from bridges.autodiff.weights import Weight, bound
 from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationError
 from bridges.models import seeds
 from bridges.models.arguments import barred_leaves, leaf_path, parse_no_grad
@@ -21,9 +24,6 @@ from bridges.models.masks import attach_masks, first_mask, masks_of
 from bridges.models.model import Args, Kwargs, Stage
 from bridges.models.precision import LossScale, WidenedPullback, parse_precision, widen
 from bridges.models.run import Run
-from bridges.models.tape import Record
-from bridges.models.values import Value, as_value
-from bridges.models.weights import Weight, bound
 
 
 class Shim(Stage):

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from bridges.arrays.framework import Array
+from bridges.autodiff.weights import Weight, bound
 from bridges.models.guest import Guest, Inputs, Mode, Outputs
 from bridges.models.settings import Settings
-from bridges.models.weights import Weight, bound
 
 
 class WatchedGuest(Guest):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bridges as br
-from bridges.models.tickets import MAX_PASSES
+from bridges.hosts.tickets import MAX_PASSES
 from bridges.testing import assert_trees_close
 from tests.guests import BACKEND, data
 from tests.native import need

@@ -11,13 +11,13 @@ import numpy as np
 from bridges.arrays.convert import to_jax
 from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_of
+from bridges.autodiff.weights import Box, Weight
 from bridges.errors import ArgumentError
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.frameworks.jax.weights import as_data, is_key, like
 from bridges.models import seeds
 from bridges.models.guest import Inputs, Mode, Outputs
 from bridges.models.watched import WatchedGuest
-from bridges.models.weights import Box, Weight
 
 _KEY_NAMES = ("key", "rng")
 

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 
 from bridges.arrays.convert import to_jax
 from bridges.arrays.framework import Array
+from bridges.autodiff.values import as_value
+from bridges.autodiff.weights import check_fit, match
 from bridges.errors import ArgumentError, UnsupportedOperationError
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.frameworks.jax.lifting import Lifted
 from bridges.frameworks.jax.weights import as_data
-from bridges.models.hosting import in_another_thread, require_built
+from bridges.hosts.hosting import in_another_thread, require_built
+from bridges.hosts.steps import Invocation, Spec, Step, lock_of, split_call
 from bridges.models.model import Model
-from bridges.models.steps import Invocation, Spec, Step, lock_of, split_call
 from bridges.models.traces import remembered, static_key
-from bridges.models.values import as_value
-from bridges.models.weights import check_fit, match
 
 
 class JaxHost:

@@ -15,11 +15,11 @@ from bridges.arrays import dlpack
 from bridges.arrays.dtypes import is_differentiable
 from bridges.arrays.memory import address, alias
 from bridges.arrays.registry import arrays_named
+from bridges.autodiff.tape import Flags
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.frameworks.jax.programs import conjugated
-from bridges.models.steps import Spec, Step
-from bridges.models.tape import Flags
-from bridges.models.tickets import TICKET, Keeping, Resuming
+from bridges.hosts.steps import Spec, Step
+from bridges.hosts.tickets import TICKET, Keeping, Resuming
 
 
 def _write_results(step: Step, context: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:

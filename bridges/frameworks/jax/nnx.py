@@ -7,11 +7,11 @@ import jax
 from flax import nnx
 
 from bridges.arrays.framework import Array
+from bridges.autodiff.weights import Weight
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.frameworks.jax.weights import as_data, like
 from bridges.models.guest import Inputs, Mode, Outputs
 from bridges.models.watched import WatchedGuest
-from bridges.models.weights import Weight
 
 _EVAL_FLAGS = ("deterministic", "use_running_average")
 

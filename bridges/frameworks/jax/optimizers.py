@@ -11,10 +11,10 @@ import optax
 
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
+from bridges.autodiff.weights import Box, Weight
 from bridges.frameworks.jax.arrays import ARRAYS
-from bridges.models.rules import AdamRule, Rule, Slots, descent_gradient
-from bridges.models.updater import NativeOptimizer, State, Updater
-from bridges.models.weights import Box, Weight
+from bridges.training.rules import AdamRule, Rule, Slots, descent_gradient
+from bridges.training.updater import NativeOptimizer, State, Updater
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)

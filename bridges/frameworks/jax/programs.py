@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
+from bridges.autodiff.tape import Flags, Gradients, Pullback
+from bridges.autodiff.weights import Weight
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.models.calls import Call
-from bridges.models.tape import Flags, Gradients, Pullback
 from bridges.models.watched import WatchedGuest
-from bridges.models.weights import Weight
 
 
 @jax.tree_util.register_static

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from bridges.arrays.framework import Array
+from bridges.autodiff.weights import Weight
 from bridges.frameworks.jax.arrays import ARRAYS
-from bridges.models.weights import Weight
 
 
 def is_key(array: Any) -> bool:

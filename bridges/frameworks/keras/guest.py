@@ -14,11 +14,11 @@ from keras.src.utils.tracking import DotNotTrackScope
 
 from bridges.arrays import trees
 from bridges.arrays.framework import Array, Arrays
+from bridges.autodiff.weights import Weight
 from bridges.errors import NotAModelError
 from bridges.frameworks.keras import weights
 from bridges.frameworks.keras.layers import LayerGuest
 from bridges.models.guest import Guest, Inputs, Mode, Outputs
-from bridges.models.weights import Weight
 
 _UNCOMPILED = {"compiled": False} | dict.fromkeys(
     [

@@ -17,9 +17,9 @@ from bridges.arrays import trees
 from bridges.arrays.dtypes import parse_dtype
 from bridges.frameworks.keras import nestings
 from bridges.frameworks.keras.mirrors import CheckedInvocation, Mirror, Relay, backend_host
-from bridges.models.hosting import unbuilt_stage
+from bridges.hosts.hosting import unbuilt_stage
+from bridges.hosts.steps import Invocation, Spec, lock_of, split_call
 from bridges.models.model import Model
-from bridges.models.steps import Invocation, Spec, lock_of, split_call
 from bridges.models.traces import remembered
 
 

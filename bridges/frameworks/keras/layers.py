@@ -5,9 +5,9 @@ from typing import Any
 
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
+from bridges.autodiff.weights import Weight
 from bridges.models.guest import Inputs, Mode, Outputs
 from bridges.models.watched import WatchedGuest
-from bridges.models.weights import Weight
 
 # What calling, compiling or fitting a model changes, and its results do not depend on.
 BOOK_KEEPING = frozenset(

@@ -7,9 +7,9 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope  # it ha
 
 from bridges.arrays.convert import to_numpy
 from bridges.arrays.registry import arrays_named, framework_named
+from bridges.autodiff.weights import Sample, Weight
 from bridges.errors import BackwardError
-from bridges.models.steps import Invocation, lock_of
-from bridges.models.weights import Sample, Weight
+from bridges.hosts.steps import Invocation, lock_of
 
 
 def backend_host() -> Any:

@@ -8,8 +8,8 @@ import keras
 
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
-from bridges.models.updater import NativeOptimizer, updater_class
-from bridges.models.weights import Weight
+from bridges.autodiff.weights import Weight
+from bridges.training.updater import NativeOptimizer, updater_class
 
 
 class KerasOptimizer(NativeOptimizer):

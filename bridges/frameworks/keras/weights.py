@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from bridges.arrays.registry import framework_named
+from bridges.autodiff.weights import Weight
 from bridges.frameworks.keras.arrays import ARRAYS
-from bridges.models.weights import Weight
 
 
 def is_part(node: Any) -> bool:

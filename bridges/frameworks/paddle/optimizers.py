@@ -7,8 +7,8 @@ import paddle
 
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
-from bridges.models.updater import NativeOptimizer
-from bridges.models.weights import Weight
+from bridges.autodiff.weights import Weight
+from bridges.training.updater import NativeOptimizer
 
 
 class PaddleOptimizer(NativeOptimizer):

@@ -10,13 +10,13 @@ import paddle
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
+from bridges.autodiff.tape import Gradients, Pullback
+from bridges.autodiff.weights import Sample, Weight
 from bridges.frameworks.paddle.arrays import ARRAYS
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Inputs, Mode, Outputs
 from bridges.models.modes import Modes
 from bridges.models.shim import Shim
-from bridges.models.tape import Gradients, Pullback
-from bridges.models.weights import Sample, Weight
 
 
 class PaddleWeight(Weight):

@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from bridges.arrays import trees
+from bridges.autodiff.tape import Gradients, Pullback
 from bridges.frameworks.tensorflow.arrays import ARRAYS
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
-from bridges.models.tape import Gradients, Pullback
 
 
 def is_float(leaf: Any) -> bool:

@@ -8,13 +8,13 @@ from typing import Any, Self
 import tensorflow as tf
 
 from bridges.arrays.registry import framework_named
+from bridges.autodiff.weights import Weight
 from bridges.errors import NotAModelError, UnsupportedOperationError
 from bridges.frameworks.keras.layers import BOOK_KEEPING
 from bridges.frameworks.tensorflow.arrays import NUMPY_DTYPES
 from bridges.frameworks.tensorflow.weights import TensorFlowWeight
 from bridges.models.guest import Inputs, Mode, Outputs
 from bridges.models.watched import WatchedGuest
-from bridges.models.weights import Weight
 
 Trackable = tf.__internal__.tracking.AutoTrackable
 

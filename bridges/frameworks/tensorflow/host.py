@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from bridges.arrays.dtypes import is_differentiable
 from bridges.frameworks.tensorflow.arrays import ARRAYS, NUMPY_DTYPES
-from bridges.models.hosting import in_another_thread
-from bridges.models.steps import Spec, Step
-from bridges.models.tickets import TICKET, Keeping, Resuming
+from bridges.hosts.hosting import in_another_thread
+from bridges.hosts.steps import Spec, Step
+from bridges.hosts.tickets import TICKET, Keeping, Resuming
 
 
 def call_python(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Sequence[Any]) -> Any:

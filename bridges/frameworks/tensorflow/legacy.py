@@ -9,10 +9,10 @@ import tensorflow as tf
 import tf_keras
 
 from bridges.arrays.framework import Array
+from bridges.autodiff.weights import Weight
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.keras.layers import LayerGuest
 from bridges.frameworks.tensorflow.guests import variable_weight
-from bridges.models.weights import Weight
 
 
 class LegacyKerasGuest(LayerGuest):

@@ -11,14 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from bridges.arrays.framework import Array, Arrays
+from bridges.autodiff.values import from_host
+from bridges.autodiff.weights import Weight
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name
 from bridges.frameworks.tensorflow.functions import Graph
 from bridges.frameworks.tensorflow.weights import TensorFlowWeight
-from bridges.models.rules import AdamRule, Rule, descent_gradient
 from bridges.models.traces import remembered
-from bridges.models.updater import State, Updater
-from bridges.models.values import from_host
-from bridges.models.weights import Weight
+from bridges.training.rules import AdamRule, Rule, descent_gradient
+from bridges.training.updater import State, Updater
 
 
 class TensorFlowUpdater(Updater):

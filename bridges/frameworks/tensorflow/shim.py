@@ -7,6 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from bridges.arrays.framework import Array, Arrays
+from bridges.autodiff.tape import Gradients, Pullback
+from bridges.autodiff.weights import Weight, bound
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.tensorflow import eager
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name, gpu_count
@@ -15,10 +17,8 @@ from bridges.frameworks.tensorflow.tracing import Shapes, Trace
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
 from bridges.models.shim import Shim
-from bridges.models.tape import Gradients, Pullback
 from bridges.models.traces import TraceCache, call_key, common_shape, same_results
 from bridges.models.watched import WatchedGuest
-from bridges.models.weights import Weight, bound
 
 _UNTRACEABLE = "untraceable"
 

@@ -11,12 +11,12 @@ from typing import Any
 import tensorflow as tf
 
 from bridges.arrays.framework import Array
+from bridges.autodiff.tape import Flags, Gradients, Pullback
 from bridges.frameworks.tensorflow import eager
 from bridges.frameworks.tensorflow.arrays import ARRAYS
 from bridges.frameworks.tensorflow.functions import Graph
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
-from bridges.models.tape import Flags, Gradients, Pullback
 from bridges.models.traces import static_key
 
 Shapes = tuple[tuple[int | None, ...], ...]

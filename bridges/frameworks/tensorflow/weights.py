@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array
+from bridges.autodiff.weights import Weight
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_of
 from bridges.frameworks.tensorflow.functions import Graph
 from bridges.models.traces import remembered
-from bridges.models.weights import Weight
 
 
 class TensorFlowWeight(Weight):

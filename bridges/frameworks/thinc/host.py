@@ -9,9 +9,9 @@ import thinc.api
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_named
+from bridges.autodiff.values import Value, as_value
 from bridges.errors import ArgumentError
 from bridges.models.model import Model
-from bridges.models.values import Value, as_value
 
 
 def _for_thinc(layer: Any, value: Value, why: str | None = None) -> Array:

@@ -8,8 +8,8 @@ import thinc.api
 
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
-from bridges.models.updater import NativeOptimizer
-from bridges.models.weights import Weight
+from bridges.autodiff.weights import Weight
+from bridges.training.updater import NativeOptimizer
 
 _TABLES = ("mom1", "mom2", "averages", "nr_update", "last_seen")
 

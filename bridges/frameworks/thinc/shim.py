@@ -11,14 +11,14 @@ from bridges.arrays.devices import choose_device, gpu_index, is_gpu
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
 from bridges.arrays.registry import arrays_named, arrays_of
+from bridges.autodiff.cotangents import seeds_for
+from bridges.autodiff.tape import Gradients, Pullback
+from bridges.autodiff.values import Slot, as_value
+from bridges.autodiff.weights import Sample, Weight
 from bridges.errors import ArgumentError, NotAModelError, UnsupportedOperationError
 from bridges.models.calls import Call, Result
-from bridges.models.cotangents import seeds_for
 from bridges.models.guest import Guest, Inputs, Outputs
 from bridges.models.shim import Shim
-from bridges.models.tape import Gradients, Pullback
-from bridges.models.values import Slot, as_value
-from bridges.models.weights import Sample, Weight
 
 
 class ThincWeight(Weight):

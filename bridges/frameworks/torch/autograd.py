@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from bridges.autodiff.tape import Flags
+from bridges.autodiff.weights import stale_pass
 from bridges.errors import BackwardError, UnsupportedOperationError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
-from bridges.models.steps import Gradient, Step
-from bridges.models.tape import Flags
-from bridges.models.weights import stale_pass
+from bridges.hosts.steps import Gradient, Step
 
 
 def _evaluate(step: Step, tensors: tuple[Any, ...], wanted: Flags) -> tuple[tuple[Any, ...], Any]:

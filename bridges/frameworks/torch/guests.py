@@ -10,11 +10,11 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from bridges.arrays import trees
+from bridges.autodiff.weights import Weight
 from bridges.frameworks.torch.weights import TorchBuffer, TorchWeight
 from bridges.models.guest import Guest, Inputs, Mode, Outputs
 from bridges.models.modes import Modes
 from bridges.models.settings import Snapshot
-from bridges.models.weights import Weight
 
 # These neither write to their input nor return a view of it.
 _COMPUTING = {

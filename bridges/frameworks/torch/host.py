@@ -11,18 +11,18 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from bridges.autodiff.values import as_value
+from bridges.autodiff.weights import Weight
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.autograd import call_step
 from bridges.frameworks.torch.weights import TorchWeight
-from bridges.models.hosting import require_built
-from bridges.models.links import Link, synchronize
+from bridges.hosts.hosting import require_built
+from bridges.hosts.links import Link, synchronize
+from bridges.hosts.steps import Invocation, split_call
 from bridges.models.model import Model
 from bridges.models.shim import Shim
-from bridges.models.steps import Invocation, split_call
-from bridges.models.values import as_value
-from bridges.models.weights import Weight
 
 
 @dataclasses.dataclass

@@ -12,12 +12,12 @@ from torch.optim.sgd import sgd
 from bridges.arrays.convert import to_torch
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
+from bridges.autodiff.weights import Box, Weight
 from bridges.errors import CheckpointError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
-from bridges.models.rules import AdamRule, Rule, SGDRule
-from bridges.models.updater import NativeOptimizer, State, Updater
-from bridges.models.weights import Box, Weight
+from bridges.training.rules import AdamRule, Rule, SGDRule
+from bridges.training.updater import NativeOptimizer, State, Updater
 
 
 class _Slot(Box):

@@ -10,6 +10,8 @@ from torch.autograd.graph import get_gradient_edge
 from bridges.arrays import trees
 from bridges.arrays.convert import to_torch
 from bridges.arrays.memory import HostArray
+from bridges.autodiff.tape import Gradients, Pullback
+from bridges.autodiff.weights import stale_pass
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.guests import ModuleGuest
@@ -17,8 +19,6 @@ from bridges.frameworks.torch.weights import TorchWeight, versions
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
 from bridges.models.shim import Shim
-from bridges.models.tape import Gradients, Pullback
-from bridges.models.weights import stale_pass
 
 
 class _Writable(torch.autograd.Function):

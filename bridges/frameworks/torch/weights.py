@@ -9,9 +9,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array
+from bridges.autodiff.values import Value
+from bridges.autodiff.weights import Weight, has_handle
 from bridges.frameworks.torch.arrays import ARRAYS
-from bridges.models.values import Value
-from bridges.models.weights import Weight, has_handle
 
 
 class TorchWeight(Weight):

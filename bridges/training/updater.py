@@ -9,10 +9,10 @@ from typing import Any
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
 from bridges.arrays.registry import framework_named, frameworks_of
+from bridges.autodiff.values import zeros
+from bridges.autodiff.weights import Box, Weight
 from bridges.errors import ArgumentError, CheckpointError
-from bridges.models.rules import Rule, Slots
-from bridges.models.values import zeros
-from bridges.models.weights import Box, Weight
+from bridges.training.rules import Rule, Slots
 
 
 @dataclass(eq=False)

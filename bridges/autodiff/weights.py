@@ -9,8 +9,8 @@ from typing import Any, Self
 from bridges.arrays.dtypes import DType, is_differentiable
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.registry import arrays_of, resolve
+from bridges.autodiff.values import Value, to_host
 from bridges.errors import ArgumentError, BackwardError
-from bridges.models.values import Value, to_host
 
 _handles: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
+from bridges.autodiff.cotangents import OMITTED, seed_for, seeds_for
+from bridges.autodiff.stages import Watcher
+from bridges.autodiff.tape import Tape, backpropagate
+from bridges.autodiff.values import Slot, Value, slot_of, to_host
+from bridges.autodiff.weights import Weight, bound
 from bridges.errors import BackwardError
-from bridges.models.cotangents import OMITTED, seed_for, seeds_for
-from bridges.models.stages import Watcher
-from bridges.models.tape import Tape, backpropagate
-from bridges.models.values import Slot, Value, slot_of, to_host
-from bridges.models.weights import Weight, bound
 
 
 @dataclass

@@ -9,12 +9,12 @@ from typing import Any
 from bridges.arrays import trees
 from bridges.arrays.devices import is_gpu
 from bridges.arrays.transfers import TransferLog, record_transfers
-from bridges.models.cotangents import constant
+from bridges.autodiff.cotangents import constant
+from bridges.autodiff.values import Value
+from bridges.autodiff.weights import bound, match
 from bridges.models.model import Model
 from bridges.models.run import Run
 from bridges.models.shim import Shim
-from bridges.models.values import Value
-from bridges.models.weights import bound, match
 from bridges.models.wrap import wrap
 from bridges.text import format_bytes, format_table
 

@@ -16,14 +16,14 @@ from bridges.arrays.convert import to_numpy
 from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_of
-from bridges.models.constants import check_unchanged, fixed
-from bridges.models.derivatives import Derivative
+from bridges.autodiff.derivatives import Derivative
+from bridges.autodiff.tape import Flags
+from bridges.autodiff.values import Value, as_value
+from bridges.autodiff.weights import Weight
+from bridges.hosts.constants import check_unchanged, fixed
 from bridges.models.model import Model
 from bridges.models.run import Run
-from bridges.models.tape import Flags
 from bridges.models.traces import common_shape
-from bridges.models.values import Value, as_value
-from bridges.models.weights import Weight
 
 Evaluated = tuple[list[Value | None], Derivative | None]
 

@@ -7,13 +7,13 @@ from numbers import Real
 from typing import Any
 
 from bridges.arrays.framework import Array, Arrays
+from bridges.autodiff.values import Value
+from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError, UnsupportedOperationError
-from bridges.models.rules import AdamRule, Rule, SGDRule
 from bridges.models.shim import Shim
-from bridges.models.updater import NativeOptimizer, State, Updater, adopt_optimizer, updater_class
-from bridges.models.values import Value
-from bridges.models.weights import Weight
 from bridges.models.wrap import wrap_to_update
+from bridges.training.rules import AdamRule, Rule, SGDRule
+from bridges.training.updater import NativeOptimizer, State, Updater, adopt_optimizer, updater_class
 
 LearningRate = float | Callable[[int], float]
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from bridges.arrays import trees
 from bridges.arrays.registry import arrays_named
+from bridges.autodiff.cotangents import seeds_for
+from bridges.autodiff.tape import ALWAYS, Gradients, Pullback, Record
+from bridges.autodiff.values import Slot, Value, as_value, slot_of
 from bridges.errors import ArgumentError, NotAModelError, UnsupportedOperationError
 from bridges.models.arguments import pack, spread
-from bridges.models.cotangents import seeds_for
 from bridges.models.model import Args, Kwargs, Model, Stage
 from bridges.models.run import Run
-from bridges.models.tape import ALWAYS, Gradients, Pullback, Record
-from bridges.models.values import Slot, Value, as_value, slot_of
 
 
 class _CustomPullback(Pullback):

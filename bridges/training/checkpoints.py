@@ -8,13 +8,13 @@ from typing import IO, Any
 import numpy as np
 
 from bridges.arrays.memory import HostArray
+from bridges.autodiff.values import Value, as_value, to_host
+from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError, BridgesError, CheckpointError
 from bridges.models.model import Model
-from bridges.models.optimizers import Optimizer, parameters_of
 from bridges.models.shim import Shim
-from bridges.models.values import Value, as_value, to_host
-from bridges.models.weights import Weight
 from bridges.models.wrap import wrap_to_update
+from bridges.training.optimizers import Optimizer, parameters_of
 
 File = str | os.PathLike[str] | IO[bytes]
 Entries = dict[str, HostArray]
@@ -26,7 +26,7 @@ def save(model: Any, file: File, *, optimizer: Optimizer | None = None) -> None:
     With `optimizer`, its state and that of the random generators are saved too, so that training can
     resume exactly.
     """
-    from bridges.models import archive  # slow to import
+    from bridges.training import archive  # slow to import
 
     model = _model_of(model, optimizer)
     weights = {name: weight for name, weight in model.weights().items() if weight.is_saved}
@@ -61,7 +61,7 @@ def load(model: Any, file: File, *, optimizer: Optimizer | None = None) -> None:
 
     A stage that has no weights yet takes its part at its first call.
     """
-    from bridges.models import archive  # slow to import
+    from bridges.training import archive  # slow to import
 
     model = _model_of(model, optimizer)
     entries, description = archive.read(file)

@@ -9,9 +9,9 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from bridges.arrays.framework import Array, Arrays
+from bridges.autodiff.stages import Watcher, as_stage
+from bridges.autodiff.values import Slot, Value, slot_of
 from bridges.errors import UnsupportedOperationError
-from bridges.models.stages import Watcher, as_stage
-from bridges.models.values import Slot, Value, slot_of
 
 Gradients = list[Array | None]
 Flags = tuple[bool, ...]
@@ -125,7 +125,7 @@ def _pull(
 
 
 def _sum(source: Hashable, first: Value, second: Value, onto: Tape | None) -> Value:
-    from bridges.models.ops import add  # ops are recorded on tapes in turn
+    from bridges.autodiff.ops import add  # ops are recorded on tapes in turn
 
     if isinstance(source, Slot):
         first, second = (part.moved(source.arrays, source.device, source.dtype) for part in (first, second))

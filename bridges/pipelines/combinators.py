@@ -5,11 +5,11 @@ from typing import Any
 
 from bridges.arrays import trees
 from bridges.arrays.devices import parse_device
+from bridges.autodiff.values import Value
 from bridges.errors import ArgumentError
 from bridges.models.arguments import ArgsKwargs
 from bridges.models.model import Args, Kwargs, Model
 from bridges.models.run import Run
-from bridges.models.values import Value
 from bridges.models.wrap import wrap
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from bridges.arrays import trees
 from bridges.arrays.registry import arrays_of, resolve
+from bridges.autodiff.values import Slot, Value, as_value, from_host
 from bridges.errors import ArgumentError, BridgesError
-from bridges.models.values import Slot, Value, as_value, from_host
 
 OMITTED: Any = type("Omitted", (), {"__repr__": lambda self: "<omitted>"})()
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from bridges.arrays import trees
 from bridges.arrays.memory import HostArray
+from bridges.autodiff import ops
+from bridges.autodiff.values import Value, from_host
 from bridges.errors import ArgumentError
-from bridges.models import ops
-from bridges.models.combinators import Chain, Select, Wrapper
 from bridges.models.model import Args, Kwargs, Model
 from bridges.models.run import Run
-from bridges.models.sequences import Padded, Ragged, mask_of, pad, rows_of, unpad
 from bridges.models.shim import Shim
-from bridges.models.values import Value, from_host
+from bridges.pipelines.combinators import Chain, Select, Wrapper
+from bridges.pipelines.sequences import Padded, Ragged, mask_of, pad, rows_of, unpad
 
 # In order of preference: torch's transformers also have a `mask`, which means something else.
 _MARKS_PADDING = ("src_key_padding_mask", "key_padding_mask")

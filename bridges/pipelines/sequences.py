@@ -8,10 +8,10 @@ import numpy as np
 
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
+from bridges.autodiff import ops
+from bridges.autodiff.tape import Tape
+from bridges.autodiff.values import Value, as_value, from_host, to_host
 from bridges.errors import ArgumentError
-from bridges.models import ops
-from bridges.models.tape import Tape
-from bridges.models.values import Value, as_value, from_host, to_host
 
 
 @dataclass

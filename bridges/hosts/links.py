@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable, Iterable
 
 from bridges.arrays.framework import Array, Arrays
-from bridges.models.values import Value
-from bridges.models.weights import Weight, by_class
+from bridges.autodiff.values import Value
+from bridges.autodiff.weights import Weight, by_class
 
 
 class Link:

@@ -10,9 +10,9 @@ import numpy as np
 from bridges.arrays.dtypes import FLOAT32, DType, is_differentiable
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
+from bridges.autodiff.tape import Gradients, Pullback, Record, Tape
+from bridges.autodiff.values import Slot, Value, from_host, zeros
 from bridges.errors import ArgumentError
-from bridges.models.tape import Gradients, Pullback, Record, Tape
-from bridges.models.values import Slot, Value, from_host, zeros
 
 _Map = Callable[[list[Array]], list[Array]]
 

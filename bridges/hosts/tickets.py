@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from bridges.arrays.convert import to_numpy
+from bridges.autodiff.derivatives import Derivative
+from bridges.autodiff.tape import Flags
+from bridges.autodiff.values import as_value
 from bridges.errors import BackwardError
-from bridges.models.derivatives import Derivative
-from bridges.models.steps import Evaluated, Gradient, Spec, Step
-from bridges.models.tape import Flags
-from bridges.models.values import as_value
+from bridges.hosts.steps import Evaluated, Gradient, Spec, Step
 
 MAX_PASSES = 4  # in the whole process
 TICKET = Spec((), np.dtype("int32"))

@@ -1,0 +1,1 @@
+"""Differentiation across frameworks: values, weights, the tape and derivatives."""

@@ -1,0 +1,1 @@
+"""Models made of models: combinators, sequences and profiles."""
