@@ -1,0 +1,104 @@
+"""Keras 3's non-public entry points. Each is looked up on use, so only its own feature fails without it."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from bridges.frameworks.nonpublic import find, require
+
+GET_MASK = "keras.src.backend.common.masking:get_keras_mask"
+SET_MASK = "keras.src.backend.common.masking:set_keras_mask"
+THREAD_STATE = "keras.src.backend.common:global_state"
+CALL_CONTEXT = "keras.src.layers.layer:CallContext"
+UNTRACKED = "keras.src.utils.tracking:DotNotTrackScope"
+
+# What `compile` and `fit` leave on a model, with the values that it had before.
+UNCOMPILED = {"compiled": False} | dict.fromkeys(
+    """
+    train_function test_function predict_function optimizer loss history
+    _compile_loss _compile_metrics _compile_config
+    """.split()  # noqa: SIM905
+)
+
+
+def get_mask(x: Any) -> Any:
+    """Return the mask of `x`. Keras keeps it in a table if `x` takes no attributes."""
+    read = find(GET_MASK)
+    return read(x) if read else getattr(x, "_keras_mask", None)
+
+
+def set_mask(x: Any, mask: Any) -> None:
+    require(SET_MASK, "passing a mask to a Keras model")(x, mask)
+
+
+@contextlib.contextmanager
+def outer_call(training: bool | None) -> Iterator[None]:
+    """Make the layers that this thread calls behave as if an outer layer had been given `training`.
+
+    Keras 3.8 drops that keyword if `call` does not name it. An outermost layer would also clear the
+    losses that another thread's call has left on the model. Later releases work without this.
+    """
+    state, make_context = find(THREAD_STATE), find(CALL_CONTEXT)
+    if state is None or make_context is None:
+        yield
+        return
+    context, previous = make_context(entry_layer=None), state.get_global_attribute("current_call_ctx")
+    context.training = training
+    try:
+        state.set_global_attribute("current_call_ctx", context)
+        yield
+    finally:
+        state.set_global_attribute("current_call_ctx", previous)
+
+
+def global_generator() -> Any:
+    """Return the seed generator that this thread's unseeded random operations use, if there is one yet."""
+    state = find(THREAD_STATE)
+    return state and state.get_global_attribute("global_seed_generator")
+
+
+def forget_losses(layers: Iterable[Any], losses: Collection[Any]) -> None:
+    """Drop the ids by which layers know the losses that they gave to a stateless scope."""
+    for layer in layers if losses else ():
+        getattr(layer, "_loss_ids", set()).difference_update(map(id, losses))
+
+
+def own_value(variable: Any) -> Any:
+    """Return a variable's backend value, whatever scope is open, or None if it has none yet."""
+    return variable._value
+
+
+def assign_directly(variable: Any, value: Any) -> None:
+    """Write to a variable, although a stateless scope is open."""
+    variable._direct_assign(value)
+
+
+def own_parameters(layer: Any) -> list[Any]:
+    """Return the variables that were made trainable. `trainable` cannot tell frozen ones from statistics."""
+    return list(layer._trainable_variables)
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """Return a layer and all the layers that it tracks. Only a model has a public list of them."""
+    return list(layer._flatten_layers())
+
+
+def torch_children(layer: Any) -> dict[str, Any]:
+    """Return the attributes that torch keeps in a table of its own, on that backend."""
+    return dict(vars(layer).get("_modules", {}))
+
+
+def own_metrics(layer: Any) -> list[Any]:
+    return list(layer._metrics)
+
+
+def untracked() -> contextlib.AbstractContextManager[object]:
+    """Return a scope in which filling a layer's containers registers nothing with the layer."""
+    scope: contextlib.AbstractContextManager[object] = require(UNTRACKED, "copying a Keras model")()
+    return scope
+
+
+def recount_tracked(layer: Any) -> None:
+    """Make a copied layer's tracker know the copies that it holds, in place of the originals."""
+    tracker = layer._tracker
+    tracker.stored_ids = {kind: set(map(id, store)) for kind, (_, store) in tracker.config.items()}

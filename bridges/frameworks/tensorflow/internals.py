@@ -1,0 +1,115 @@
+"""The non-public entry points of TensorFlow and tf_keras.
+
+Each is looked up on use, so only its own feature fails without it.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from bridges.frameworks.nonpublic import find, require
+
+CONTEXT = "tensorflow.python.eager.context:context"
+QUICK_EXECUTE = "tensorflow.python.eager.execute:quick_execute"
+NAME_SOURCE = "tensorflow.python.eager.polymorphic_function.atomic_function:InterpolateRuntimeError"
+ANONYMOUS_NAME = "tensorflow.python.eager.context:anonymous_name"
+OP_CALLBACKS = "tensorflow.python.framework:op_callbacks"
+VARIABLE_WATCHER = "tensorflow.python.eager.tape:VariableWatcher"
+AUTO_TRACKABLE = "tensorflow.python.trackable.autotrackable:AutoTrackable"
+
+FlatCall = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
+
+
+def direct_call(concrete: Any, executor: str | None = None) -> FlatCall | None:
+    """Return a function that runs a graph on its arguments followed by its captures, if there can be one.
+
+    The public call matches the arguments to the signature anew, and takes several times as long.
+    """
+    context, execute = find(CONTEXT), find(QUICK_EXECUTE)
+    atomic = getattr(concrete, "inference_fn", None)
+    if context is None or execute is None or atomic is None:
+        return None
+    name, count = atomic.name, len(atomic.function_type.flat_outputs)
+    options = context().function_call_options.as_attrs() | ({"executor_type": executor} if executor else {})
+    attributes = tuple(itertools.chain(*options.items()))
+    return lambda inputs: execute(name, count, inputs, attributes, context()) or ()
+
+
+def call_on_captures(
+    concrete: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Tensor]
+) -> Sequence[tf.Tensor]:
+    """Run a graph on other captures than those that it was traced with, which its public call cannot."""
+    path = "tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction._call_flat"
+    return tf.nest.flatten(require(path, "a compiled backward pass")(concrete, arguments, captures))  # type: ignore[no-any-return]
+
+
+def naming_the_source(concrete: Any) -> contextlib.AbstractContextManager[object]:
+    """Return a scope that adds to an error of the graph where the failing operation was written."""
+    interpolate = find(NAME_SOURCE)
+    return interpolate(concrete.inference_fn) if interpolate else contextlib.nullcontext()
+
+
+def anonymous_name() -> str:
+    """Return the name that makes each run of a `VarHandleOp` create a variable that its handle owns."""
+    return str(require(ANONYMOUS_NAME, "calling a TensorFlow model on other weights")())
+
+
+@contextlib.contextmanager
+def listing_operations(found: set[str]) -> Iterator[None]:
+    """Collect the types of the operations, and the names of the graphs, that this thread runs eagerly."""
+    callbacks = require(OP_CALLBACKS, "a repeatable call of an eager TensorFlow model")
+
+    def note(op_type: str | bytes, *_: object, **__: object) -> None:
+        found.add(tf.compat.as_str(op_type))
+
+    callbacks.add_op_callback(note)
+    try:
+        yield
+    finally:
+        callbacks.remove_op_callback(note)
+
+
+def function_definition(name: str) -> Any:
+    """Return the `FunctionDef` of a graph that has run, or None if `name` is that of a plain operation."""
+    context = require(CONTEXT, "a repeatable call of an eager TensorFlow model")()
+    return context.get_function_def(name) if context.has_function(name) else None
+
+
+def variable_watcher() -> Any:
+    """Return a scope whose `watched_variables()` are those that were read in it.
+
+    A gradient tape does the same, but also records every operation.
+    """
+    return (find(VARIABLE_WATCHER) or tf.GradientTape)()
+
+
+def trackable_type() -> type:
+    """Return the base of modules and of the objects that a SavedModel loads as."""
+    return find(AUTO_TRACKABLE) or tf.Module  # type: ignore[no-any-return]
+
+
+def decorated_method(function: Any) -> tuple[Any, Any]:
+    """Return the plain function under a `tf.function`, and its object if it is a method."""
+    inner = getattr(function.python_function, "__original_wrapped__", function.python_function)
+    owner = getattr(inner, "__self__", None)
+    return getattr(inner, "__func__", inner), getattr(owner, "target", owner)  # It is held weakly.
+
+
+def legacy_regularizers(layer: Any) -> list[Callable[[], Any]]:
+    """Return the functions that compute the weight penalties of a tf_keras layer and those in it."""
+    return [loss for part in layer._flatten_layers() for loss in part._callable_losses]
+
+
+def take_legacy_losses(layer: Any) -> list[Any]:
+    """Return and forget what this thread's call gave to `add_loss`. `losses` mixes in the regularisers."""
+    losses = [loss for part in layer._flatten_layers() for loss in part._eager_losses or part._losses]
+    layer._clear_losses()
+    return list(filter(tf.is_tensor, losses))
+
+
+def legacy_frozen_variables(layer: Any) -> list[Any]:
+    """Return the parameters of frozen tf_keras layers. Freezing leaves a variable's own flag as it was."""
+    return [v for part in layer._flatten_layers() if not part.trainable for v in part._trainable_weights]
