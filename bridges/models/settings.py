@@ -1,21 +1,27 @@
-"""Notices when a user changes a model, so that nothing cached for it goes stale."""
+"""Finds the parts of a model, and notices when the user changes them."""
 
-import contextlib
 import functools
 import operator
-import sys
+import threading
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-import numpy as np
+from bridges.arrays.registry import arrays_of
+from bridges.models.tracing import places as _places
+from bridges.models.tracing.origins import Origin, origin_of
+from bridges.models.tracing.places import (
+    CONTAINERS,
+    PLAIN,
+    Attributes,
+    Items,
+    Place,
+    are_plain,
+    storage_of,
+)
 
-from bridges.arrays.registry import all_frameworks, arrays_of
-
-# Larger containers and NumPy arrays are data, such as a vocabulary: only replacing one is noticed.
-MAX_WATCHED_ITEMS = 2048
-PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_refreshing = threading.RLock()
 
 
 class Snapshot:
@@ -35,148 +41,77 @@ class Snapshot:
         return len(now) != len(self.items) or any(map(operator.is_not, now, self.items))
 
 
-class _Captured:
-    """The current values of the variables that a function reads from outside."""
-
-    def __init__(self, function: types.FunctionType) -> None:
-        self.cells = function.__closure__ or ()
-        self.scope = function.__globals__
-        self.names = [name for name in function.__code__.co_names if name in self.scope]
-
-    def __iter__(self) -> Iterator[Any]:
-        for cell in self.cells:
-            with contextlib.suppress(ValueError):  # not assigned yet
-                yield cell.cell_contents
-        yield from map(self.scope.get, self.names)
-
-
 class Settings:
-    """Everything that can be reached from a model through attributes, containers and closures.
+    """Everything that can be reached from a model through attributes and containers.
 
     Attributes:
         found: Each object that is not plain, by its first path. Private containers, in which
             libraries list everything again, come last.
-        key: Equal for two states of the model only if a trace of one is right for the other.
+        places: Where those objects are held, by the holder's id and the kind of place.
+        revision: How often they have changed.
+        edits: How often the user, and not a trace, has changed them.
     """
 
     def __init__(
         self,
-        root: Any,
+        root: object,
         is_part: Callable[[Any], bool],
         ignored: Collection[str] = (),
         named_parts: Callable[[Any], Mapping[str, Any]] = lambda part: {},
     ) -> None:
         """`is_part` picks the framework's own objects to look into. Users' own always are."""
         self.root, self.is_part, self.ignored, self.named_parts = root, is_part, ignored, named_parts
-        self.key: Hashable = self._read()
-        self.revision = 0
+        self.revision = self.edits = 0
+        self._read()
 
-    def refresh(self) -> None:
-        if self._snapshot.changed() or (
-            self._arrays and any(a.tobytes() != data for a, data in self._arrays)
-        ):
-            self.key = self._read()
-            self.revision += 1
+    def refresh(self, by_user: bool = True) -> None:
+        if self._snapshot.has_changed():
+            with _refreshing:
+                self.revision += 1  # Other threads must not pair the new snapshot with the old revision.
+                self.edits += by_user
+                self._read()
+                self.revision += 1
 
-    def absorb(self) -> None:
-        """Take what a trace did to the model, such as counting its calls, as no change of settings."""
-        key = self.key
-        self.refresh()
-        self.key = key
-
-    def _read(self) -> Hashable:
-        self.found: dict[str, Any] = {}
-        self._arrays: list[tuple[Any, bytes]] = []
-        views: list[Iterable[Any]] = []
-        facts: list[Any] = []
+    def _read(self) -> None:
+        found: dict[str, Any] = {}
+        places: dict[Hashable, Place] = {}
         seen: set[int] = set()
-        pending: list[tuple[str, Any, bool]] = [("", self.root, False)]
+        pending: list[tuple[str, Any]] = [("", self.root)]
         while pending:
-            path, node, is_captured = pending.pop()
-            if isinstance(node, PLAIN):
-                facts.append((path, type(node), node))
-                continue
-            if not isinstance(node, list | tuple | dict | set):
-                facts.append(_Identity(node))
-            if id(node) in seen:
+            path, node = pending.pop()
+            if isinstance(node, PLAIN) or id(node) in seen:
                 continue
             seen.add(id(node))
-            if not is_captured:
-                self.found[path if path not in self.found else f"{path}_{len(self.found)}"] = node
-            if isinstance(node, np.ndarray) and node.size <= MAX_WATCHED_ITEMS:
-                self._arrays.append((node, node.tobytes()))
-                facts.append(node.tobytes())
-            view, children = self._open(node)
-            if view is None and isinstance(node, list | tuple | dict | set):
-                facts.append(_Identity(node))
-            elif view is not None:
-                views.append(view)
-            captured = is_captured or isinstance(node, types.FunctionType)
-            for name, child in reversed(children):
-                pending.append((f"{path}.{name}" if path and name else path or name, child, captured))
-        self._snapshot = Snapshot(views)
-        return _Key(tuple(facts))
+            found[path if path not in found else f"{path}_{len(found)}"] = node
+            for name, child in reversed(self._open(node, places)):
+                pending.append((f"{path}.{name}" if path and name else path or name, child))
+        self.found, self.places = found, places
+        self._snapshot = _places.Snapshot(list(places.values()))
 
-    def _open(self, node: Any) -> tuple[Iterable[Any] | None, list[tuple[str, Any]]]:
-        if isinstance(node, list | tuple | set | dict):
-            if len(node) > MAX_WATCHED_ITEMS and not self.is_part(next(iter(node))):
-                return None, []
+    def _open(self, node: Any, places: dict[Hashable, Place]) -> list[tuple[str, Any]]:
+        """Return the named children of `node`, and add the place that holds them to `places`."""
+        if isinstance(node, CONTAINERS):
+            items = Items(storage_of(node))
+            if not isinstance(node, tuple | frozenset):
+                places[id(items.owner), Items] = items
+            if are_plain(items.before):
+                return []
             if isinstance(node, dict):
-                view = dict.values(node) if issubclass(type(node), dict) else node.__wrapped__.values()  # type: ignore[attr-defined]
-                return view, [(str(key), child) for key, child in node.items()]
-            return node, [(str(index), child) for index, child in enumerate(node)]
+                return list(zip(map(str, items.before[::2]), items.before[1::2]))
+            return [(str(index), child) for index, child in enumerate(items.before)]
         if isinstance(node, types.MethodType):
-            return None, [("", node.__self__)]
+            return [("", node.__self__)]
         if isinstance(node, functools.partial):
-            return None, [("", node.func), ("args", node.args), ("keywords", node.keywords)]
-        if isinstance(node, types.FunctionType):
-            if _is_library(node.__module__):
-                return None, []
-            captured = _Captured(node)
-            return captured, [(str(index), child) for index, child in enumerate(captured)]
-        if isinstance(node, type | types.ModuleType) or not hasattr(node, "__dict__"):
-            return None, []
-        if not (self.is_part(node) or (arrays_of(node) is None and not _is_library(type(node).__module__))):
-            return None, []
-        attributes = [(name, child) for name, child in vars(node).items() if name not in self.ignored]
-        attributes.sort(key=lambda item: item[0][0] == "_" and isinstance(item[1], list | tuple | dict | set))
-        named = [(name.lstrip("_"), child) for name, child in attributes]
-        return vars(node).values(), [*self.named_parts(node).items(), *named]
+            return [("", node.func), ("args", node.args), ("keywords", node.keywords)]
+        if isinstance(node, type | types.ModuleType) or not (self.is_part(node) or _is_users(node)):
+            return []
+        place = places[id(node), Attributes] = Attributes(node, self.ignored)
+        attributes = [item for item in place.before.items() if item[0] != "__class__"]
+        attributes.sort(key=lambda item: item[0][0] == "_" and isinstance(item[1], CONTAINERS))
+        return [*self.named_parts(node).items(), *((name.lstrip("_"), child) for name, child in attributes)]
 
 
-def _is_library(module: str | None) -> bool:
-    root = (module or "builtins").partition(".")[0]
-    return root in sys.stdlib_module_names or root == "bridges" or _is_framework(root)
-
-
-@functools.cache
-def _is_framework(root: str) -> bool:
-    return any(root in framework.modules for framework in all_frameworks())
-
-
-class _Identity:
-    """Compares by identity, and keeps the object alive so that its id is not reused."""
-
-    __slots__ = ("item",)
-
-    def __init__(self, item: Any) -> None:
-        self.item = item
-
-    def __hash__(self) -> int:
-        return id(self.item)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.item is other.item
-
-
-class _Key:
-    """A long tuple that is hashed once."""
-
-    def __init__(self, facts: tuple[Any, ...]) -> None:
-        self.facts, self.hash = facts, hash(facts)
-
-    def __hash__(self) -> int:
-        return self.hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self.facts == other.facts
+def _is_users(node: object) -> bool:
+    if type(node).__name__ in ("SimpleNamespace", "Namespace"):
+        return True
+    return arrays_of(node) is None and origin_of(type(node).__module__, "numpy") is Origin.USER

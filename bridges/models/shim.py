@@ -34,6 +34,7 @@ class Shim(Stage):
 
     arrays: Arrays
     has_mixed_precision = True
+    eager_reason: str | None = None  # Why the last call was not compiled, in a framework that compiles.
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class Shim(Stage):
         training: bool | None = None,
         no_grad: str | int | Collection[str | int] = (),
         copy: bool | None = None,
-        compile: bool = True,
+        compile: bool | None = None,
         mixed_precision: Any = None,
         optimizer: Any = None,
         name: str | None = None,

@@ -10,9 +10,17 @@ from bridges.models.settings import Settings
 
 
 class WatchedGuest(Guest):
-    """Weights are named by their attribute path, which does not depend on any auto-numbering."""
+    """Weights are named by their attribute path, which does not depend on any auto-numbering.
 
-    ignored: Collection[str] = ()  # the library's own book-keeping
+    Attributes:
+        ignored: The attributes in which the library keeps its own books.
+        weight_settings: The attributes of a weight's holder that a trace depends on.
+        runs_on_a_replica: Whether a closure that refers to the model sees other weights than the call does.
+    """
+
+    ignored: Collection[str] = ()
+    weight_settings: Collection[str] = ()
+    runs_on_a_replica = False
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -38,15 +46,20 @@ class WatchedGuest(Guest):
 
     def weights(self) -> Mapping[str, Weight]:
         self.settings.refresh()
-        if self._revision != self.settings.revision:
+        revision = self.settings.revision
+        if self._revision != revision:
             names: dict[Weight, str] = {}
             for name, weight in self.find_weights().items():
                 names.setdefault(weight, name)
-            self.known_weights, self._revision = (
-                {name: weight for weight, name in names.items()},
-                self.settings.revision,
-            )
+            weights = {name: weight for weight, name in names.items()}
+            if list(weights.items()) != list(self.known_weights.items()):  # Plans are cached on this dict.
+                self.known_weights = weights
+            self._revision = revision
         return self.known_weights
+
+    def roots(self) -> list[object]:
+        """Return the objects from which a call can reach all of the model's settings."""
+        return [self.model]
 
     def call_with(
         self, values: Mapping[Weight, Array], inputs: Inputs, mode: Mode

@@ -20,7 +20,8 @@ def wrap(model: Any, *, framework: str | None = None, **options: Any) -> Model:
         training: False pins eval mode, with gradients. True pins training mode.
         no_grad: The names or positions of arguments, or keys inside them, that get no gradient.
         copy: False is a promise not to write to inputs, outputs or gradients, and saves their copies.
-        compile: False turns off tracing for TensorFlow and JAX.
+        compile: For TensorFlow and JAX. By default a call is compiled wherever that changes only its speed.
+            True traces it as `tf.function` or `jax.jit` would, whatever it reads or writes. False never does.
         mixed_precision: "bfloat16", or "float16" with loss scaling. Outputs are then float32.
         optimizer: An optimizer of the model's own framework, which then steps this stage.
         name: The stage's name in summaries, profiles and errors.

@@ -11,16 +11,15 @@ X, DY = data(6, 4), data(6, 3)
 
 
 def test_a_function_is_compiled_once_and_follows_its_closure():
-    calls, scale = [], 2.0
+    scale = 2.0
 
     def function(params, x):
-        calls.append(1)
         return x * params * scale
 
     model = br.wrap(function, framework="jax", params=np.float32(3))
     for _ in range(3):
         model.forward(X)[1](X)
-    assert len(calls) == 1
+    assert (model.traces.count, model.eager_reason) == (1, None)
     scale = 5.0
     assert_trees_close(model.forward(X)[0], 15 * X)
 

@@ -26,7 +26,7 @@ def test_200_shapes_make_a_few_traces():
 
     net = Net()
     net(data(1, 1, 4))
-    model = br.wrap(net)
+    model = br.wrap(net, compile=True)
     calls.clear()
     for batch in range(1, 11):
         for steps in range(1, 21):

@@ -32,6 +32,7 @@ class NnxWeight(Weight):
 
 
 class NnxGuest(WatchedGuest):
+    runs_on_a_replica = True
     ignored = ("_pytree__state", "_pytree__nodes")
 
     def is_part(self, node: Any) -> bool:

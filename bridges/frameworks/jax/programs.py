@@ -81,7 +81,8 @@ class Function:
 class Program:
     """The primals are the input arrays, and then the values of all weights."""
 
-    def __init__(self, guest: WatchedGuest, call: Call, positions: list[int], compile: bool) -> None:
+    def __init__(self, guest: WatchedGuest, call: Call, positions: list[int], watcher: Any) -> None:
+        compile = watcher is not None
         self.guest, self.mode, self.structure, self.positions = guest, call.mode, call.structure, positions
         self.constants = _replaced(call.leaves, positions, [None] * len(positions))
         self.weights: list[Weight] = list(guest.known_weights.values())
@@ -89,7 +90,9 @@ class Program:
         self.sources = [places[key] for key in (*call.tracked, *call.weights)]
         self.compilations = 0
         jit = jax.jit if compile else lambda function, **options: function
-        self.forward = jit(self._forward)
+        self.forward = (
+            jit(lambda primals: watcher.run(lambda: self._forward(primals))) if compile else self._forward
+        )
         self.backward = jit(self._backward, static_argnums=2)
         self.again = Function(lambda primals: self._pure(primals)[0], self.sources, compile)
 

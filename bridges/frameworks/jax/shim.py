@@ -15,14 +15,8 @@ from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
 from bridges.models.shim import Shim
 from bridges.models.traces import TraceCache, call_key
+from bridges.models.tracing.watcher import NeedsEager
 from bridges.models.watched import WatchedGuest
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
 
 
 def _is_instance(candidate: Any, module: str) -> bool:
@@ -58,7 +52,7 @@ class JaxShim(Shim):
         return self.guest.current_params() if isinstance(self.guest, FunctionGuest) else self.parameters()
 
     def forget_traces(self) -> None:
-        self.traces: TraceCache[Program] = TraceCache()
+        self.traces: TraceCache[Program] = TraceCache(self.guest, self.arrays.name, self.compile is True)
 
     def execute(self, call: Call) -> Result:
         positions = [index for index, leaf in enumerate(call.leaves) if isinstance(leaf, jax.Array)]
@@ -67,23 +61,19 @@ class JaxShim(Shim):
             if weight.is_seed and weight.device != call.device:  # `jit` refuses arrays on two devices
                 weight.bind(jax.device_put(weight.read(), jax_device(call.device)))
         primals = [call.leaves[position] for position in positions] + [weight.read() for weight in weights]
-        key = call_key(call, self.guest.settings.key, positions, tuple(weights))
-        program = self.traces.traces.get(key)
-        if program is None:
-            compile = self.compile and not self.guest.runs_eagerly and key is not None
-            program = Program(self.guest, call, positions, compile and self.traces.is_worth_tracing(key))
-            if program.again.compile:
-                self.traces.add(key, program)
-        compilations = program.compilations
+        key = call_key(call, positions, tuple(weights))
+        program = None
+        if self.compile is not False and not self.guest.runs_eagerly:
+            program = self.traces.find(
+                key, call, lambda watcher: Program(self.guest, call, positions, watcher)
+            )
+            self.eager_reason = self.traces.eager_reason
         try:
+            program = program or Program(self.guest, call, positions, None)
             arrays, state, layout, residuals = program.forward(primals)
-        except _NEEDS_VALUES:
-            if not program.again.compile:
-                raise
-            program = self.traces.traces[key] = Program(self.guest, call, positions, compile=False)
+        except NeedsEager as refusal:
+            self.eager_reason, program = str(refusal), Program(self.guest, call, positions, None)
             arrays, state, layout, residuals = program.forward(primals)
-        if program.compilations != compilations and program.again.compile:
-            self.guest.settings.absorb()
         for index, value in zip(layout.updated, state):
             program.weights[index].bind(value)
         # Dispatch is asynchronous, and the caller may refill an input that is shared.

@@ -20,8 +20,6 @@ from bridges.models.shim import Shim
 from bridges.models.traces import TraceCache, call_key, common_shape, same_results
 from bridges.models.watched import WatchedGuest
 
-_UNTRACEABLE = "untraceable"
-
 
 class TensorFlowShim(Shim):
     """A Keras or `tf_keras` model, a `tf.Module`, a SavedModel or a function of tensors.
@@ -42,13 +40,13 @@ class TensorFlowShim(Shim):
         return ModuleGuest(model)
 
     def forget_traces(self) -> None:
-        self.traces: TraceCache[Trace | str] = TraceCache()
+        self.traces: TraceCache[Trace] = TraceCache(self.guest, self.arrays.name, self.compile is True)
         self.eager_reason: str | None = None
         self._shapes: dict[Hashable, Shapes] = {}
 
     def reseed(self, weights: Mapping[str, Weight]) -> None:
         super().reseed(weights)
-        if any(getattr(trace, "uses_global_generator", False) for trace in self.traces.traces.values()):
+        if any(getattr(trace, "uses_global_generator", False) for trace in self.traces.values()):
             self.forget_traces()  # the seed is part of the graph
 
     def adopt(self, leaf: Any, arrays: Arrays) -> Any:
@@ -84,7 +82,7 @@ class TensorFlowShim(Shim):
         traces = self.traces.count
         trace = (
             self._find_trace(call, positions, tensors)
-            if self.compile and not self.guest.runs_eagerly
+            if self.compile is not False and not self.guest.runs_eagerly
             else None
         )
         if self.traces.count != traces and len(self.guest.weights()) > known:
@@ -114,38 +112,23 @@ class TensorFlowShim(Shim):
     def _find_trace(self, call: Call, positions: list[int], tensors: list[Array]) -> Trace | None:
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
         kinds = tuple((tensor.dtype, len(shape)) for tensor, shape in zip(tensors, shapes))
-        family = call_key(call, self.guest.settings.key, positions, (kinds, call.device))
-        if family is None:
-            return None
-        # An axis that has had two sizes is left open, so the number of traces is bounded by that of axes.
+        family = call_key(call, positions, (kinds, call.device))
+        # An axis that has had two sizes is left open, unless the user's code could see that.
         seen = self._shapes.get(family, shapes)
         general = seen if seen == shapes else tuple(map(common_shape, seen, shapes))
         for attempt in (general,) if general == shapes else (general, shapes):
-            trace = self.traces.traces.get((family, attempt)) or self._trace(call, positions, family, attempt)
-            if isinstance(trace, Trace):
-                if attempt is general and self._shapes.get(family) != general:
-                    live = {key[0] for key in self.traces.traces}  # type: ignore[index]
-                    self._shapes = {key: old for key, old in self._shapes.items() if key in live} | {
-                        family: general
-                    }
+
+            def make(watcher: Any, attempt: Shapes = attempt) -> Trace:
+                trace: Trace = watcher.run(lambda: Trace(self.guest, call, positions, attempt))
+                if attempt is general and not watcher.ran_user_code:
+                    self._shapes[family] = general
+                return trace
+
+            trace = self.traces.find(family and (family, attempt), call, make)
+            self.eager_reason = self.traces.eager_reason
+            if trace is not None:
                 return trace
         return None
-
-    def _trace(
-        self, call: Call, positions: list[int], family: Hashable, shapes: Shapes
-    ) -> Trace | str | None:
-        if not self.traces.is_worth_tracing((family, shapes)):
-            return None
-        trace: Trace | str
-        try:
-            trace = Trace(self.guest, call, positions, shapes)
-        except (
-            Exception
-        ) as error:  # users' code fails on symbolic tensors in every way; a real fault recurs eagerly
-            trace, self.eager_reason = _UNTRACEABLE, f"{type(error).__name__}: {error}"
-        self.guest.settings.absorb()
-        self.traces.add((family, shapes), trace)
-        return trace
 
 
 def _same_outputs(first: list[Any], second: list[Any]) -> bool:
