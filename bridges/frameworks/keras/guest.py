@@ -1,110 +1,133 @@
 """Keras 3's layers and models, on any backend."""
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, Self
 
 import keras
 
-# These have no public form.
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.utils.tracking import DotNotTrackScope
-
 from bridges.arrays import trees
 from bridges.arrays.framework import Array, Arrays
 from bridges.autodiff.weights import Weight
 from bridges.errors import NotAModelError
-from bridges.frameworks.keras import weights
+from bridges.frameworks.keras import internals, weights
 from bridges.frameworks.keras.layers import LayerGuest
+from bridges.frameworks.keras.scopes import CallScope, mixed_precision
 from bridges.models.guest import Guest, Inputs, Mode, Outputs
-
-_UNCOMPILED = {"compiled": False} | dict.fromkeys(
-    [
-        "train_function",
-        "test_function",
-        "predict_function",
-        "optimizer",
-        "loss",
-        "history",
-        "_compile_loss",
-        "_compile_metrics",
-        "_compile_config",
-    ]
-)
 
 
 class KerasGuest(LayerGuest):
+    """Every call runs in a scope of its own thread, which holds its losses and any other weight values."""
+
     library = keras
     casts_itself = True
-    set_mask, get_mask = staticmethod(set_keras_mask), staticmethod(get_keras_mask)
+    weight_settings = ("_regularizer",)
+    set_mask, get_mask = staticmethod(internals.set_mask), staticmethod(internals.get_mask)
 
     def is_part(self, node: Any) -> bool:
         return weights.is_part(node)
 
     def named_parts(self, node: Any) -> Mapping[str, Any]:
-        # On torch, layers that are attributes are kept in this table.
-        held = {
-            name.lstrip("_"): part
-            for name, part in vars(node).get("_modules", {}).items()
-            if self.is_layer(part)
+        held = internals.torch_children(node).items()
+        return {
+            **super().named_parts(node),
+            **{n.lstrip("_"): part for n, part in held if self.is_layer(part)},
         }
-        return {**super().named_parts(node), **held}
 
     def find_weights(self) -> dict[str, Weight]:
-        super().find_weights()
-        return weights.find_weights(self.settings.found)
+        self.layers = self.parts(self.is_layer)
+        found = weights.find_weights(self.settings.found)
+        handles = {id(weight.switch): weight for weight in found.values()}
+        self._variables = [v for v in self.owner.weights if id(v) in handles]
+        self._handles = [handles[id(v)] for v in self._variables]
+        self._regularizer_of = internals.field_reader(self._variables, "regularizer")
+        self._is_trainable = internals.field_reader(self._variables, "trainable")
+        self.takes_values = not _passes_the_scope_by(self.layers, self.settings.found.values())
+        return found
 
     def regularizers(self) -> Sequence[Hashable]:
-        if not any(getattr(weight.switch, "regularizer", None) for weight in self.known_weights.values()):
+        regularizers = list(map(self._regularizer_of, self._variables))
+        if not any(regularizers) or not self.owner.trainable:
             return ()
-        handles = {id(weight.switch): weight for weight in self.known_weights.values()}
-        return [handles[id(v)] for v in self.owner.trainable_weights if v.regularizer is not None]
+        flags = zip(regularizers, map(self._is_trainable, self._variables))
+        return list(itertools.compress(self._handles, map(all, flags)))
 
-    def total(self, terms: list[Array]) -> Array:
-        dtype = keras.backend.result_type(self.owner.variable_dtype, "float32")
-        return sum(keras.ops.sum(keras.ops.cast(term, dtype)) for term in terms)
-
-    def penalty_terms(self, counted: Sequence[Hashable]) -> list[Array]:
-        losses, regularizers = list(self.owner.losses), self.regularizers()
-        split = len(losses) - len(regularizers)  # they come last
-        return losses[:split] + [loss for key, loss in zip(regularizers, losses[split:]) if key in counted]
+    def build(self, inputs: Inputs) -> None:
+        """Make a plain call, since a stateless scope forbids some ways to create a variable."""
+        try:
+            with ExitStack() as stack:
+                self._choose_device(stack, inputs)
+                self.run_layers(inputs, Mode(False))
+        finally:
+            internals.clear_losses(self.owner)  # They would keep this call's graph alive.
+        self._was_built = True
 
     def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
-        with ExitStack() as scope:
-            if keras.backend.backend() == "torch":  # which would move every input to its default device
-                held = [weight.read() for weight in list(self.known_weights.values())[:1]]
-                for tensor in (held + list(filter(keras.ops.is_tensor, trees.flatten(inputs)[0])))[:1]:
-                    scope.enter_context(keras.device(str(tensor.device)))
-            for layer in self.layers if mode.precision else ():
-                if layer.dtype_policy.name == "float32":
-                    scope.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
-                    layer.dtype_policy = f"mixed_{mode.precision}"
-            return super().__call__(inputs, mode)
+        return self.call_with({}, inputs, mode)[0]
+
+    def call_with(
+        self, values: Mapping[Weight, Array], inputs: Inputs, mode: Mode
+    ) -> tuple[Outputs, list[Array]]:
+        """Run on `values`, and return what they are afterwards. Other variables are updated in place."""
+        scope = self.scope(values)
+        with ExitStack() as stack:
+            stack.callback(internals.forget_losses, self.layers, scope.losses)
+            self._choose_device(stack, inputs)
+            if mode.precision:
+                stack.enter_context(mixed_precision(self.layers, mode.precision))
+            stack.enter_context(internals.outer_call(inputs.kwargs.get("training", mode.training)))
+            stack.enter_context(scope)
+            outputs = self.run_layers(inputs, mode)
+            if mode.penalized and (terms := self._penalty_terms(scope, mode.regularizers)):
+                dtype = keras.backend.result_type(self.owner.variable_dtype, "float32")
+                outputs = outputs._replace(
+                    penalty=sum(keras.ops.sum(keras.ops.cast(t, dtype)) for t in terms)
+                )
+        return outputs, list(scope.values.values())
+
+    def scope(self, values: Mapping[Weight, Array]) -> CallScope:
+        """Return a scope in which this thread's reads of these weights give `values`."""
+        return CallScope({id(weight.switch): value for weight, value in values.items()})
+
+    def _choose_device(self, stack: ExitStack, inputs: Inputs) -> None:
+        """On torch, Keras would move every input to its default device."""
+        if keras.backend.backend() == "torch":
+            held = (weight.holder for weight in self.known_weights.values())
+            for tensor in itertools.chain(held, filter(keras.ops.is_tensor, trees.flatten(inputs)[0])):
+                stack.enter_context(keras.device(str(tensor.device)))
+                return
+
+    def _penalty_terms(self, scope: CallScope, counted: Sequence[Hashable]) -> list[Array]:
+        """Return what the call gave to `add_loss`, and the values of the regularisers in `counted`."""
+        wanted = set(counted)
+        if type(self.owner).losses is not keras.Layer.losses:  # The model chooses its losses itself.
+            losses, regularizers = list(self.owner.losses), self.regularizers()
+            split = max(len(losses) - len(regularizers), 0)  # The regularisers come last.
+            return losses[:split] + [loss for key, loss in zip(regularizers, losses[split:]) if key in wanted]
+        pairs = zip(self._handles, self._variables)
+        return [*scope.losses, *(v.regularizer(v) for weight, v in pairs if weight in wanted)]
 
     def clone(self, memo: dict[int, Any]) -> Self:
-        """Keras copies a model by saving it, which fails for most subclasses. This copies attributes.
-
-        The copy is not compiled.
-        """
+        """Copy the attributes, without what `compile` added. Keras's own way fails for most subclasses."""
         self.weights()
         layers = [layer for layer in self.layers if id(layer) not in memo]
         memo |= {id(node): node for node in self.settings.found.values() if isinstance(node, ModuleType)}
         for layer in layers:
             memo[id(layer)] = layer.__new__(type(layer))
-            memo |= {id(metric): metric for metric in layer._metrics}
+            memo |= {id(metric): metric for metric in internals.own_metrics(layer)}
         for layer in layers:
             twin = memo[id(layer)]
             own_methods = {name for name, value in vars(twin).items() if callable(value)}
-            with DotNotTrackScope():  # the copied lists hold everything already
+            with internals.untracked():  # The copied lists hold everything already.
                 for name, value in vars(layer).items():
-                    if name in _UNCOMPILED:
-                        vars(twin)[name] = _UNCOMPILED[name]
+                    if name in internals.UNCOMPILED:
+                        vars(twin)[name] = internals.UNCOMPILED[name]
                     elif name not in own_methods:
                         vars(twin)[name] = copy.deepcopy(value, memo)
-            tracker = twin._tracker
-            tracker.stored_ids = {kind: set(map(id, store)) for kind, (_, store) in tracker.config.items()}
+            internals.recount_tracked(twin)
         return type(self)(copy.deepcopy(self.model, memo))
 
 
@@ -116,3 +139,12 @@ def guest_for(model: Any, arrays: Arrays) -> Guest | None:
             f"Keras runs on {keras.backend.backend()} here, not on {arrays.name}. Use bridges.wrap"
         )
     return KerasGuest(model)
+
+
+def _passes_the_scope_by(layers: Sequence[Any], parts: Iterable[Any]) -> bool:
+    """Whether a torch module or a TensorFlow graph in the model reads the backend's variables directly."""
+    if any(isinstance(layer, keras.layers.TorchModuleWrapper | keras.layers.TFSMLayer) for layer in layers):
+        return True
+    classes = {base for layer in layers for base in type(layer).__mro__}
+    members = itertools.chain(parts, *(vars(base).values() for base in classes))
+    return any(hasattr(kind, "function_type") for kind in set(map(type, members)))

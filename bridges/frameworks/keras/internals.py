@@ -1,7 +1,8 @@
 """Keras 3's non-public entry points. Each is looked up on use, so only its own feature fails without it."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from bridges.frameworks.nonpublic import find, require
@@ -63,24 +64,24 @@ def forget_losses(layers: Iterable[Any], losses: Collection[Any]) -> None:
         getattr(layer, "_loss_ids", set()).difference_update(map(id, losses))
 
 
+def clear_losses(layer: Any) -> None:
+    """Drop what a plain call gave to `add_loss`. The layer's next plain call would do so too."""
+    getattr(layer, "_clear_losses", lambda: None)()
+
+
 def own_value(variable: Any) -> Any:
     """Return a variable's backend value, whatever scope is open, or None if it has none yet."""
-    return variable._value
+    return getattr(variable, "_value", None)
 
 
-def assign_directly(variable: Any, value: Any) -> None:
-    """Write to a variable, although a stateless scope is open."""
-    variable._direct_assign(value)
+def field_reader(variables: Collection[Any], name: str) -> Callable[[Any], Any]:
+    """Return a reader of the property `name` that needs no Python call, if these variables allow one."""
+    return operator.attrgetter(f"_{name}" if all(hasattr(v, f"_{name}") for v in variables) else name)
 
 
 def own_parameters(layer: Any) -> list[Any]:
     """Return the variables that were made trainable. `trainable` cannot tell frozen ones from statistics."""
-    return list(layer._trainable_variables)
-
-
-def sublayers(layer: Any) -> list[Any]:
-    """Return a layer and all the layers that it tracks. Only a model has a public list of them."""
-    return list(layer._flatten_layers())
+    return list(getattr(layer, "_trainable_variables", ()))
 
 
 def torch_children(layer: Any) -> dict[str, Any]:

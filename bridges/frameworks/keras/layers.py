@@ -1,6 +1,6 @@
 """What Keras 3 and tf_keras have in common. This module imports neither."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bridges.arrays import trees
@@ -12,7 +12,7 @@ from bridges.models.watched import WatchedGuest
 # What calling, compiling or fitting a model changes, and its results do not depend on.
 BOOK_KEEPING = frozenset(
     """
-    _losses _loss_ids _called _inbound_nodes _outbound_nodes _inbound_nodes_value _outbound_nodes_value
+    _losses _loss_ids _losses_override _called _inbound_nodes _outbound_nodes _inbound_nodes_value _outbound_nodes_value
     _tracker _thread_local _torch_params _parameters _modules _buffers _parent_path _path
     optimizer loss history compiled _compile_loss _compile_metrics _compile_config _loss_tracker _metrics
     compiled_loss compiled_metrics _train_counter _test_counter _predict_counter _steps_per_execution
@@ -27,7 +27,8 @@ class LayerGuest(WatchedGuest):
     """A Keras layer or model, or one of its methods."""
 
     ignored = BOOK_KEEPING
-    library: Any  # the module `keras` or `tf_keras`
+    library: Any  # This is the module `keras` or `tf_keras`.
+    takes_values = False  # Whether `call_with` leaves the model's own variables alone.
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -37,15 +38,7 @@ class LayerGuest(WatchedGuest):
 
     # What the two libraries spell differently
 
-    def penalty_terms(self, counted: Sequence[Hashable]) -> list[Array]:
-        """What the last call gave to `add_loss`, and the values of the regularisers in `counted`."""
-        raise NotImplementedError
-
-    def total(self, terms: list[Array]) -> Array:
-        """The sum of all entries, in the model's float type."""
-        raise NotImplementedError
-
-    def set_mask(self, x: Array, mask: Array) -> None:
+    def set_mask(self, x: Array, mask: Array | None) -> None:
         x._keras_mask = mask
 
     def get_mask(self, x: Any) -> Array | None:
@@ -71,7 +64,7 @@ class LayerGuest(WatchedGuest):
         return self.graph_layers(node)
 
     def graph_layers(self, node: Any) -> Mapping[str, Any]:
-        """The layers of a Sequential or Functional model, by position."""
+        """Return the layers of a Sequential or Functional model, by position."""
         if not isinstance(node, self.library.Sequential) and type(node).__name__ != "Functional":
             return {}
         layers = (layer for layer in node.layers if not isinstance(layer, self.library.layers.InputLayer))
@@ -82,7 +75,7 @@ class LayerGuest(WatchedGuest):
         return super().find_weights()
 
     def is_built(self) -> bool:
-        if not self._was_built:  # a subclass can count as built before the layers in it are
+        if not self._was_built:  # A subclass can count as built before the layers in it are.
             self.weights()
             self._was_built = self.owner.built and all(
                 layer.built or self.was_called for layer in self.layers
@@ -106,23 +99,32 @@ class LayerGuest(WatchedGuest):
     def takes_masks(self, mode: Mode) -> bool:
         return True
 
-    def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
-        if inputs.masks:
-            for leaf, mask in zip(trees.flatten(inputs[:2])[0], inputs.masks):
-                if mask is not None:
-                    self.set_mask(leaf, mask)
+    def keywords(self, inputs: Inputs, mode: Mode) -> dict[str, Any]:
+        """Return the caller's keywords, with `training` unless the caller has given it."""
         kwargs = self.with_defaults(inputs, training=mode.training)
         if self.model is self.owner and "training" not in self.arguments[: len(inputs.args)]:
-            kwargs.setdefault("training", mode.training)  # a layer hands it on even if it has no use for it
+            kwargs.setdefault("training", mode.training)  # A layer hands it on even if it has no use for it.
+        return kwargs
+
+    def run_layers(self, inputs: Inputs, mode: Mode) -> Outputs:
+        """Call the model with its masks and its mode. The penalty is left to the subclass."""
+        marked = []
+        if inputs.masks:
+            # A mask is an attribute, so it goes on an alias: the caller's tensor may be in other calls.
+            leaves, structure = trees.flatten(inputs[:2])
+            for index, mask in enumerate(inputs.masks):
+                if mask is not None:
+                    leaves[index] = leaves[index][...]
+                    marked.append(leaves[index])
+                    self.set_mask(leaves[index], mask)
+            inputs = Inputs(*structure.unflatten(leaves))
         try:
-            y = self.model(*inputs.args, **kwargs)
-            terms = self.penalty_terms(mode.regularizers) if mode.penalized else []
+            y = self.model(*inputs.args, **self.keywords(inputs, mode))
+            masks = tuple(map(self.get_mask, trees.flatten(y)[0]))
         finally:
-            self.owner._clear_losses()  # they would keep this pass's graph alive
-        masks = tuple(map(self.get_mask, trees.flatten(y)[0]))
-        return Outputs(
-            y, self.total(terms) if terms else None, masks if any(mask is not None for mask in masks) else ()
-        )
+            for leaf in marked:  # JAX's alias is the array itself.
+                self.set_mask(leaf, None)
+        return Outputs(y, None, masks if any(mask is not None for mask in masks) else ())
 
     def ignores_padding(self) -> bool:
         return self.model is self.owner and self._honours_masks(self.owner)
@@ -138,14 +140,14 @@ class LayerGuest(WatchedGuest):
             steps = getattr(layer, "operations", None) if type(layer).__name__ == "Functional" else None
             return all(map(self.is_layer, steps or ())) and all(map(self._honours_masks, inner.values()))
         if isinstance(layer, kinds.RNN):
-            return not (layer.go_backwards and layer.return_sequences)  # the padding would come first
+            return not (layer.go_backwards and layer.return_sequences)  # The padding would come first.
         if isinstance(layer, kinds.LayerNormalization | kinds.Softmax):
             axes = layer.axis if isinstance(layer.axis, list | tuple) else [layer.axis]
             return all(axis == -1 or axis >= 2 for axis in axes)
         if isinstance(layer, kinds.Bidirectional | kinds.GlobalAveragePooling1D):
             return True
         if isinstance(layer, kinds.Embedding):
-            return False  # it replaces the mask with one of its own, or none
+            return False  # It replaces the mask with one of its own, or with none.
         return isinstance(
             layer, kinds.Dense | kinds.Dropout | kinds.Activation | kinds.ReLU | kinds.BatchNormalization
         )

@@ -1,31 +1,46 @@
 """Keras 3's variables, as weights of the backend."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import keras
 
 from bridges.arrays.registry import framework_named
 from bridges.autodiff.weights import Weight
+from bridges.frameworks.keras import internals
 from bridges.frameworks.keras.arrays import ARRAYS
 
 
 def is_part(node: Any) -> bool:
+    if isinstance(node, keras.Metric):  # JAX can only update a variable that goes through its function.
+        return bool(keras.backend.backend() == "jax")
     return isinstance(node, keras.Layer | keras.random.SeedGenerator | keras.regularizers.Regularizer)
 
 
-def find_weights(found: dict[str, Any]) -> dict[str, Weight]:
-    """Handles for the Keras variables among a model's parts."""
-    parts: Iterable[Any] = found.values()
-    # `trainable` cannot tell a frozen parameter from a running statistic.
-    parameters = {id(v) for part in parts if isinstance(part, keras.Layer) for v in part._trainable_variables}
+def find_weights(found: Mapping[str, Any]) -> dict[str, Weight]:
+    """Return handles for the Keras variables among a model's parts, and for those that its layers list."""
+    parts = found.values()
+    layers = [part for part in parts if isinstance(part, keras.Layer)]
+    parameters = {id(v) for layer in layers for v in internals.own_parameters(layer)}
     generators = {id(part.state) for part in parts if isinstance(part, keras.random.SeedGenerator)}
+    metrics = {id(v) for part in parts if isinstance(part, keras.Metric) for v in part.variables}
+    # Only a layer with a `weights` of its own can list a variable that is in none of its attributes.
+    listed = (v for layer in layers if type(layer).weights is not keras.Layer.weights for v in layer.weights)
     backend = framework_named(keras.backend.backend()).load("weights")
     weights = {}
-    for path, variable in found.items():
+    for path, variable in [*found.items(), *((f"listed_weights.{i}", v) for i, v in enumerate(listed))]:
         if isinstance(variable, ARRAYS.types) and not isinstance(variable, keras.KerasTensor):
             weight = weights[path] = backend.weight_for_variable(variable)
             weight.is_parameter = id(variable) in parameters or variable.trainable
             weight.is_seed = id(variable) in generators
+            weight.is_saved = id(variable) not in metrics
             weight.switch = variable
     return weights
+
+
+def global_settings() -> Hashable:
+    """Return the settings of the whole library that a trace takes for granted."""
+    return keras.config.floatx(), keras.config.epsilon(), keras.config.image_data_format()
+
+
+global_generator = internals.global_generator

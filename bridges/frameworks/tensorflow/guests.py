@@ -1,8 +1,9 @@
 """TensorFlow's own kinds of model: functions, `tf.Module`s and SavedModels."""
 
+import contextlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import tensorflow as tf
@@ -11,12 +12,11 @@ from bridges.arrays.registry import framework_named
 from bridges.autodiff.weights import Weight
 from bridges.errors import NotAModelError, UnsupportedOperationError
 from bridges.frameworks.keras.layers import BOOK_KEEPING
+from bridges.frameworks.tensorflow import internals
 from bridges.frameworks.tensorflow.arrays import NUMPY_DTYPES
 from bridges.frameworks.tensorflow.weights import TensorFlowWeight
 from bridges.models.guest import Inputs, Mode, Outputs
 from bridges.models.watched import WatchedGuest
-
-Trackable = tf.__internal__.tracking.AutoTrackable
 
 
 def variable_weight(node: Any) -> Weight | None:
@@ -25,8 +25,14 @@ def variable_weight(node: Any) -> Weight | None:
     return None
 
 
-def _keras() -> Any:
-    """Keras's weights piece, if the program uses Keras on TensorFlow: a module may hold Keras layers."""
+def listed_weights(variables: Iterable[Any]) -> dict[str, Weight]:
+    """Return handles for the variables that a model lists itself, for those that no attribute path names."""
+    found = ((f"listed_variables.{index}", variable_weight(v)) for index, v in enumerate(variables))
+    return {name: weight for name, weight in found if weight is not None}
+
+
+def loaded_keras() -> Any:
+    """Return Keras's weights piece, if the program uses Keras on TensorFlow: a module may hold Keras layers."""
     keras = sys.modules.get("keras")
     return (
         framework_named("keras").load("weights")
@@ -38,6 +44,7 @@ def _keras() -> Any:
 class ModuleGuest(WatchedGuest):
     ignored = BOOK_KEEPING
     has_mixed_precision = False
+    takes_values = False
 
     def __init__(self, model: Any) -> None:
         model = _as_method(model)
@@ -46,16 +53,23 @@ class ModuleGuest(WatchedGuest):
         self._was_built = not isinstance(self.owner, tf.Module)
 
     def is_part(self, node: Any) -> bool:
-        return isinstance(node, Trackable) or bool(_keras() and _keras().is_part(node))
+        return isinstance(node, internals.trackable_type()) or bool(
+            loaded_keras() and loaded_keras().is_part(node)
+        )
 
     def weight_for(self, node: Any) -> Weight | None:
         return variable_weight(node)
 
     def find_weights(self) -> dict[str, Weight]:
-        found = (_keras().find_weights(self.settings.found) if _keras() else {}) | super().find_weights()
+        found = (
+            loaded_keras().find_weights(self.settings.found) if loaded_keras() else {}
+        ) | super().find_weights()
         # A saved function knows its variables, but not the object that they belong to.
         variables = (v for function in _saved_functions(self.model) for v in function.variables)
         found |= {str(i): weight for i, v in enumerate(variables) if (weight := variable_weight(v))}
+        if isinstance(self.owner, tf.Module):
+            with contextlib.suppress(ValueError):  # It cannot list a dict whose keys have no order.
+                found |= listed_weights(self.owner.variables)
         return found
 
     def is_built(self) -> bool:
@@ -66,7 +80,7 @@ class ModuleGuest(WatchedGuest):
         self._was_built = True
 
     def entry_point(self) -> Callable[..., Any]:
-        is_object = isinstance(self.function, Trackable)
+        is_object = isinstance(self.function, internals.trackable_type())
         return self.function.__call__ if is_object else self.function  # type: ignore[no-any-return]
 
     def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
@@ -74,7 +88,7 @@ class ModuleGuest(WatchedGuest):
         return Outputs(self.function(*inputs.args, **kwargs))
 
     def _has_mode(self, mode: Mode) -> bool:
-        """A saved function has only the modes that it was traced in."""
+        """Whether it can be given `training`. A saved function has only the modes that it was traced in."""
         function = self.entry_point()
         if traces := getattr(function, "concrete_functions", None):
             return any(
@@ -107,10 +121,8 @@ def _saved_functions(model: Any) -> list[Any]:
 
 
 def _as_method(model: Any) -> Any:
-    """A method under `tf.function` as the plain method, whose object has the weights."""
+    """Return a method under `tf.function` as the plain method, whose object has the weights."""
     if not isinstance(model, tf.types.experimental.PolymorphicFunction):
         return model
-    inner = getattr(model.python_function, "__original_wrapped__", model.python_function)
-    owner = getattr(inner, "__self__", None)
-    owner = getattr(owner, "target", owner)  # the decorator holds it weakly
-    return model if owner is None else types.MethodType(inner.__func__, owner)
+    function, owner = internals.decorated_method(model)
+    return model if owner is None else types.MethodType(function, owner)

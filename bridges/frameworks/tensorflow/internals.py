@@ -58,12 +58,12 @@ def anonymous_name() -> str:
 
 
 @contextlib.contextmanager
-def listing_operations(found: set[str]) -> Iterator[None]:
-    """Collect the types of the operations, and the names of the graphs, that this thread runs eagerly."""
+def listing_operations(listen: Callable[[str, Sequence[Any]], None]) -> Iterator[None]:
+    """Tell `listen` the type and inputs of each operation that this thread runs. A graph gives its name."""
     callbacks = require(OP_CALLBACKS, "a repeatable call of an eager TensorFlow model")
 
-    def note(op_type: str | bytes, *_: object, **__: object) -> None:
-        found.add(tf.compat.as_str(op_type))
+    def note(op_type: str | bytes, inputs: Sequence[Any], *_: object, **__: object) -> None:
+        listen(tf.compat.as_str(op_type), inputs)
 
     callbacks.add_op_callback(note)
     try:
@@ -76,6 +76,14 @@ def function_definition(name: str) -> Any:
     """Return the `FunctionDef` of a graph that has run, or None if `name` is that of a plain operation."""
     context = require(CONTEXT, "a repeatable call of an eager TensorFlow model")()
     return context.get_function_def(name) if context.has_function(name) else None
+
+
+def read_only_inputs(operation: tf.Operation) -> Sequence[int]:
+    """Return the positions of the variables that a call, a branch or a loop is known only to read."""
+    attributes = operation.node_def.attr
+    return (
+        attributes["_read_only_resource_inputs"].list.i if "_read_only_resource_inputs" in attributes else ()
+    )
 
 
 def variable_watcher() -> Any:
@@ -111,5 +119,5 @@ def take_legacy_losses(layer: Any) -> list[Any]:
 
 
 def legacy_frozen_variables(layer: Any) -> list[Any]:
-    """Return the parameters of frozen tf_keras layers. Freezing leaves a variable's own flag as it was."""
-    return [v for part in layer._flatten_layers() if not part.trainable for v in part._trainable_weights]
+    """Return the own parameters of a frozen tf_keras layer. Freezing leaves their flags as they were."""
+    return [] if layer.trainable else list(layer._trainable_weights)

@@ -8,49 +8,45 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.keras.layers import LayerGuest
-from bridges.frameworks.tensorflow.guests import variable_weight
+from bridges.frameworks.tensorflow import internals
+from bridges.frameworks.tensorflow.guests import listed_weights, variable_weight
+from bridges.models.guest import Inputs, Mode, Outputs
 
 
 class LegacyKerasGuest(LayerGuest):
     library = tf_keras
-    has_mixed_precision = False  # its variables are made for one policy; set that when building the model
+    has_mixed_precision = False  # Its variables are made for the policy that it was built with.
 
     def weight_for(self, node: Any) -> Weight | None:
         return variable_weight(node)
 
     def find_weights(self) -> dict[str, Weight]:
-        weights = super().find_weights()
-        # Freezing a layer leaves its variables' own flag as it was.
-        frozen = {id(v) for layer in self.layers if not layer.trainable for v in layer._trainable_weights}
+        weights = super().find_weights() | listed_weights(self.owner.weights if self.owner.built else ())
+        frozen = {id(v) for layer in self.layers for v in internals.legacy_frozen_variables(layer)}
         for weight in weights.values():
             weight.switch = SimpleNamespace(
                 trainable=id(weight.holder) not in frozen, constraint=weight.holder.constraint
             )
+        self._regularizers = internals.legacy_regularizers(self.owner)
         return weights
 
     def regularizers(self) -> Sequence[Hashable]:
-        return [loss for layer in self.owner._flatten_layers() for loss in layer._callable_losses]
+        return self._regularizers
 
-    def penalty_terms(self, counted: Sequence[Hashable]) -> list[Array]:
-        # `losses` mixes the two kinds, layer by layer.
-        layers = list(self.owner._flatten_layers())
-        kept = [layer._callable_losses for layer in layers]
+    def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
         try:
-            for layer, losses in zip(layers, kept):
-                vars(layer)["_callable_losses"] = [loss for loss in losses if loss in counted]
-            return list(self.owner.losses)
+            outputs = self.run_layers(inputs, mode)
         finally:
-            for layer, losses in zip(layers, kept):
-                vars(layer)["_callable_losses"] = losses
-
-    def total(self, terms: list[Array]) -> Array:
-        return tf.add_n(
-            [tf.reduce_sum(tf.cast(term, self.owner.variable_dtype or "float32")) for term in terms]
-        )
+            losses = internals.take_legacy_losses(self.owner)  # They would keep this pass's graph alive.
+        if not mode.penalized:
+            return outputs
+        losses += [regularizer() for regularizer in self._regularizers if regularizer in mode.regularizers]
+        dtype = self.owner.variable_dtype or "float32"
+        terms = [tf.reduce_sum(tf.cast(loss, dtype)) for loss in losses if loss is not None]
+        return outputs._replace(penalty=tf.add_n(terms) if terms else None)
 
     def clone(self, memo: dict[int, Any]) -> "LegacyKerasGuest":
         if not self.graph_layers(self.owner):

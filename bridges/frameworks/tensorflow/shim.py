@@ -10,9 +10,9 @@ from bridges.arrays.framework import Array, Arrays
 from bridges.autodiff.tape import Gradients, Pullback
 from bridges.autodiff.weights import Weight, bound
 from bridges.errors import UnsupportedOperationError
-from bridges.frameworks.tensorflow import eager
+from bridges.frameworks.tensorflow import eager, internals
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name, gpu_count
-from bridges.frameworks.tensorflow.guests import ModuleGuest, Trackable
+from bridges.frameworks.tensorflow.guests import ModuleGuest
 from bridges.frameworks.tensorflow.tracing import Shapes, Trace
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
@@ -163,7 +163,7 @@ class _Replayable(Pullback):
 
 def is_model(candidate: Any) -> bool:
     functions = tf.types.experimental.PolymorphicFunction | tf.types.experimental.ConcreteFunction
-    return isinstance(candidate, Trackable | functions)
+    return isinstance(candidate, internals.trackable_type() | functions)
 
 
 wrap = TensorFlowShim
