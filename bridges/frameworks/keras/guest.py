@@ -95,7 +95,7 @@ class KerasGuest(LayerGuest):
     def _choose_device(self, stack: ExitStack, inputs: Inputs) -> None:
         """On torch, Keras would move every input to its default device."""
         if keras.backend.backend() == "torch":
-            held = (weight.holder for weight in self.known_weights.values())
+            held = (weight.holder for weight in self.known_weights.values() if not weight.is_seed)
             for tensor in itertools.chain(held, filter(keras.ops.is_tensor, trees.flatten(inputs)[0])):
                 stack.enter_context(keras.device(str(tensor.device)))
                 return

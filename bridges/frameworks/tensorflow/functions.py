@@ -20,18 +20,27 @@ class Graph:
 
     Args:
         may_fail: False for our own functions, which no values can make fail.
+        only_moves: True for those of our own that hand tensors on without computing, whatever their size.
 
     Attributes:
         captures: The tensors and the handles of the variables that it reads from outside.
     """
 
-    def __init__(self, function: Callable[..., Any], specs: Iterable[Any], may_fail: bool = True) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        specs: Iterable[Any],
+        may_fail: bool = True,
+        only_moves: bool = False,
+    ) -> None:
         self.concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
         self.captures = list(self.concrete.captured_inputs)
         graph = self.concrete.graph
         self._usual = internals.direct_call(self.concrete) or self._public_call
         # This executor's errors do not say which operation failed, so a failed call must be safe to repeat.
-        is_quick = _is_small(graph) and (not may_fail or _only_reads(graph))
+        may_fail = may_fail and not only_moves
+        is_on_host = len(tf.config.list_logical_devices()) == 1
+        is_quick = is_on_host and (only_moves or _is_small(graph)) and (not may_fail or _only_reads(graph))
         quick = internals.direct_call(self.concrete, "SINGLE_THREADED_EXECUTOR") if is_quick else None
         self._run, self._repeats = quick or self._usual, may_fail and quick is not None
 
@@ -62,13 +71,11 @@ def _only_reads(graph: tf.Graph) -> bool:
 
 
 def _is_small(graph: tf.Graph) -> bool:
-    """Whether the graph is a plain row of small operations on the host, with no calls, loops or callbacks."""
+    """Whether the graph is a plain row of small operations, with no calls, loops or callbacks."""
     operations = graph.get_operations()
     shapes = (tensor.shape for operation in operations for tensor in operation.outputs)
-    return (
-        len(tf.config.list_logical_devices()) == 1
-        and all(s.rank is not None and math.prod(n or _ASSUMED_SIZE for n in s) <= SMALL for s in shapes)
-        and not any(
-            a.type in ("func", "list(func)") or a.name == "token" for op in operations for a in op.op_def.attr
-        )
+    return all(
+        s.rank is not None and math.prod(n or _ASSUMED_SIZE for n in s) <= SMALL for s in shapes
+    ) and not any(
+        a.type in ("func", "list(func)") or a.name == "token" for op in operations for a in op.op_def.attr
     )

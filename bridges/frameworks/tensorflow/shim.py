@@ -1,35 +1,40 @@
-"""TensorFlow behind the contract: traced where that is possible, as `fit` is, and eager where not."""
+"""TensorFlow behind the contract: traced where that gives what an eager call would, and eager where not."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from bridges.arrays.framework import Array, Arrays
-from bridges.autodiff.tape import Gradients, Pullback
+from bridges.autodiff.tape import Pullback
 from bridges.autodiff.weights import Weight, bound
-from bridges.errors import UnsupportedOperationError
+from bridges.errors import BackwardError, UnsupportedOperationError
+from bridges.frameworks.keras.layers import LayerGuest
 from bridges.frameworks.tensorflow import eager, internals
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name, gpu_count
+from bridges.frameworks.tensorflow.finder import TraceFinder
 from bridges.frameworks.tensorflow.guests import ModuleGuest
-from bridges.frameworks.tensorflow.tracing import Shapes, Trace
+from bridges.frameworks.tensorflow.pullbacks import TracedPullback
+from bridges.frameworks.tensorflow.tracing import Trace
+from bridges.models import calls
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
+from bridges.models.locks import lock_of
 from bridges.models.shim import Shim
-from bridges.models.traces import TraceCache, call_key, common_shape, same_results
-from bridges.models.watched import WatchedGuest
+from bridges.models.traces import same_results
 
 
 class TensorFlowShim(Shim):
     """A Keras or `tf_keras` model, a `tf.Module`, a SavedModel or a function of tensors.
 
-    Attributes:
-        eager_reason: The error that last stopped a trace, if there was one.
+    A graph runs on other weights through stand-ins, and eager Keras 3 through its stateless scope. Only an
+    eager call of any other model has to put them into the model's own variables, under its lock.
     """
 
     arrays = ARRAYS
-    guest: WatchedGuest
+    guest: ModuleGuest | LayerGuest
+    isolates = batches = True
 
     def guest_for(self, model: Any) -> Guest:
         owner = getattr(model, "__self__", model)
@@ -40,14 +45,8 @@ class TensorFlowShim(Shim):
         return ModuleGuest(model)
 
     def forget_traces(self) -> None:
-        self.traces: TraceCache[Trace] = TraceCache(self.guest, self.arrays.name, self.compile is True)
-        self.eager_reason: str | None = None
-        self._shapes: dict[Hashable, Shapes] = {}
-
-    def reseed(self, weights: Mapping[str, Weight]) -> None:
-        super().reseed(weights)
-        if any(getattr(trace, "uses_global_generator", False) for trace in self.traces.values()):
-            self.forget_traces()  # the seed is part of the graph
+        self._finder = TraceFinder(self.guest, is_promised=self.compile is True)
+        self.traces = self._finder.traces
 
     def adopt(self, leaf: Any, arrays: Arrays) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "USTO":
@@ -69,96 +68,90 @@ class TensorFlowShim(Shim):
             return self._execute(call)
 
     def _execute(self, call: Call) -> Result | None:
-        known = len(self.guest.known_weights)
-        state = {}
-        if call.replayable and call.mode.training:
-            state = {
-                weight: weight.read()
-                for weight in self.guest.known_weights.values()
-                if not weight.is_parameter
-            }
+        guest, traces = self.guest, self.traces
+        known, count = guest.known_weights, traces.count
         positions = [index for index, leaf in enumerate(call.leaves) if isinstance(leaf, tf.Tensor)]
-        tensors = [call.leaves[position] for position in positions]
-        traces = self.traces.count
-        trace = (
-            self._find_trace(call, positions, tensors)
-            if self.compile is not False and not self.guest.runs_eagerly
-            else None
-        )
-        if self.traces.count != traces and len(self.guest.weights()) > known:
-            return None
-        if call.keyed and call.mode.training and self._draws_globally(trace, call, state):
-            raise UnsupportedOperationError(
-                f"{self.name} draws from TensorFlow's global generator, so its pass cannot be repeated. "
-                "Use Keras 3's random layers, or tf.random.stateless_* with a seed as an input"
-            )
-        result = eager.record(self.guest, call, call.leaves) if trace is None else trace(tensors)
-        if result.pullback is None or not call.replayable:
-            return result
-        replayable = _Replayable(result.pullback, self.guest, call, state, list(result.leaves))
-        return result._replace(pullback=replayable)
-
-    def _draws_globally(self, trace: Trace | None, call: Call, state: dict[Weight, Array]) -> bool:
+        trace, key = None, None
+        if self.compile is not False and not guest.runs_eagerly and not tf.config.functions_run_eagerly():
+            trace, key = self._finder.find(call, positions)
+            if call.batch is None:
+                self.eager_reason = traces.eager_reason
+            if traces.count != count and len(guest.weights()) > len(known):
+                return None
+        if call.is_trial:
+            return self._try_out(call, trace)
         if trace is not None:
-            return trace.uses_global_generator
-        trials = []
-        for _ in range(2):
-            with bound(state):
-                trials.append(
-                    eager.record(self.guest, call._replace(tracked=[], weights=[]), call.leaves).leaves
+            arguments = [call.leaves[position] for position in positions]
+            if guest.takes_values or not known:
+                return self._run_graph(trace, arguments, call)
+            # An eager call on other weights would put them into the variables that this graph reads.
+            return lock_of(guest.owner).running.run("graphs", lambda: self._run_graph(trace, arguments, call))
+        if call.batch is not None:
+            raise calls.CannotBatch
+        try:
+            return self._run_eagerly(call, _must_repeat(call))
+        except Exception:
+            traces.forget(key)  # It was the input, then, that could not be traced.
+            raise
+
+    def in_place(self, call: Call, work: Callable[[Call], Result]) -> Result:
+        with bound(call.values):
+            return work(call._replace(values={}))
+
+    def _run_eagerly(self, call: Call, must_repeat: bool = False) -> Result:
+        if self.guest.takes_values or not self.guest.known_weights:
+            return eager.run(self.guest, call, must_repeat)
+        return self.in_place(call, lambda call: eager.run(self.guest, call, must_repeat))
+
+    def _run_graph(self, trace: Trace, arguments: list[Array], call: Call) -> Result:
+        if trace.draws_globally and _must_repeat(call):
+            raise eager.unrepeatable(self.name)
+        values = call.values
+        if trace.flat.passed:
+            values = dict(values)
+            arguments += map(values.pop, trace.flat.passed)
+        leaves, state, results = trace.run(arguments, values)
+        if call.batch is not None:
+            unchanged = (w for w in call.values if not (w.is_parameter or w in call.mapped or w in state))
+            state |= {w: tf.broadcast_to(call.values[w], (call.batch, *w.shape)) for w in unchanged}
+        if state:
+            call.values.update({weight: value for weight, value in state.items() if not weight.is_parameter})
+        if not trace.flat.sources:
+            return Result(leaves, trace.flat.structure)
+        # The pullback must not keep the inputs alive unless a higher derivative can be asked for.
+        repeat = self._repeater(call, list(leaves)) if call.replayable else None
+        pullback = TracedPullback(trace, arguments if call.replayable else (), results, repeat)
+        return Result(leaves, trace.flat.structure, pullback)
+
+    def _repeater(self, call: Call, outputs: list[Any]) -> Callable[[dict[Weight, Array]], Pullback]:
+        def repeat(values: dict[Weight, Array]) -> Pullback:
+            if call.batch is not None:
+                raise UnsupportedOperationError(
+                    f"{self.name} has no second derivative under vmap. Wrap it with compile=False"
                 )
-        return not _same_outputs(*trials)
+            result = self._run_eagerly(call._replace(values=dict(values)))
+            pairs = [(old, new) for old, new in zip(outputs, result.leaves) if eager.is_float(old)]
+            if result.pullback is None or not all(same_results(a.numpy(), b.numpy()) for a, b in pairs):
+                raise BackwardError(
+                    f"a second derivative runs {self.name} again, and that gave other outputs. "
+                    "Wrap it with compile=False, which repeats nothing"
+                )
+            return result.pullback
 
-    def _find_trace(self, call: Call, positions: list[int], tensors: list[Array]) -> Trace | None:
-        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-        kinds = tuple((tensor.dtype, len(shape)) for tensor, shape in zip(tensors, shapes))
-        family = call_key(call, positions, (kinds, call.device))
-        # An axis that has had two sizes is left open, unless the user's code could see that.
-        seen = self._shapes.get(family, shapes)
-        general = seen if seen == shapes else tuple(map(common_shape, seen, shapes))
-        for attempt in (general,) if general == shapes else (general, shapes):
+        return repeat
 
-            def make(watcher: Any, attempt: Shapes = attempt) -> Trace:
-                trace: Trace = watcher.run(lambda: Trace(self.guest, call, positions, attempt))
-                if attempt is general and not watcher.ran_user_code:
-                    self._shapes[family] = general
-                return trace
-
-            trace = self.traces.find(family and (family, attempt), call, make)
-            self.eager_reason = self.traces.eager_reason
-            if trace is not None:
-                return trace
-        return None
+    def _try_out(self, call: Call, trace: Trace | None) -> Result:
+        """Find the shapes of the outputs, from the trace if it knows them."""
+        if trace is not None and all(y is None or y.shape.is_fully_defined() for y in trace.outputs):
+            pairs = zip(trace.outputs, trace.flat.constants)
+            leaves = [constant if y is None else tf.zeros(y.shape, y.dtype) for y, constant in pairs]
+            return Result(leaves, trace.flat.structure)
+        own = {weight: weight.read() for weight in self.guest.known_weights.values()}
+        return self._run_eagerly(call._replace(values=own | call.values, tracked=[], weights=[]))
 
 
-def _same_outputs(first: list[Any], second: list[Any]) -> bool:
-    return all(same_results(np.asarray(a), np.asarray(b)) for a, b in zip(first, second) if eager.is_float(a))
-
-
-class _Replayable(Pullback):
-    """Gets higher derivatives by running the pass again under several tapes, from the state that it had."""
-
-    arrays = ARRAYS
-    TAPES = 3
-
-    def __init__(
-        self, first: Pullback, guest: Guest, call: Call, state: dict[Weight, Array], outputs: list[Any]
-    ) -> None:
-        self.first, self.guest, self.call, self.state, self.outputs = first, guest, call, state, outputs
-
-    def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
-        return self.first(cotangents, wanted, retain)
-
-    def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
-        with bound(self.state):
-            outputs, _, pullback, _ = eager.record(self.guest, self.call, self.call.leaves, self.TAPES)
-        if not _same_outputs(self.outputs, outputs):
-            raise UnsupportedOperationError(
-                "a second derivative runs this stage again, and that gave other outputs: its weights "
-                "have changed, or it draws from TensorFlow's global generator. Use Keras 3's random layers"
-            )
-        assert pullback is not None
-        return pullback.differentiate(cotangents, wanted)
+def _must_repeat(call: Call) -> bool:
+    return call.keyed and (call.mode.training or bool(call.tracked or call.weights))
 
 
 def is_model(candidate: Any) -> bool:

@@ -5,125 +5,207 @@ dropout mask, the weights as they were) shows up as its captures. The forward fu
 and each pass hands its own to the backward function. No tape runs at call time.
 """
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from bridges.arrays.framework import Array
-from bridges.autodiff.tape import Flags, Gradients, Pullback
-from bridges.frameworks.tensorflow import eager
-from bridges.frameworks.tensorflow.arrays import ARRAYS
+from bridges.autodiff.tape import Flags, Gradients
+from bridges.autodiff.weights import Weight
+from bridges.frameworks.tensorflow import eager, effects, standins
+from bridges.frameworks.tensorflow.flat import FlatGuest
 from bridges.frameworks.tensorflow.functions import Graph
-from bridges.models.calls import Call, Result
-from bridges.models.guest import Guest
-from bridges.models.traces import static_key
-
-Shapes = tuple[tuple[int | None, ...], ...]
+from bridges.models.calls import Call
+from bridges.models.traces import remembered
+from bridges.models.tracing.watcher import NeedsEager, Promise, Watcher
 
 
-class _Backward:
+def are_present(arrays: Sequence[Array | None]) -> Flags:
+    return tuple(map(operator.is_not, arrays, itertools.repeat(None)))
+
+
+def spreading(flags: Sequence[bool]) -> list[int]:
+    """Return the indices that spread one item for each true flag, followed by a None, over all the flags."""
+    return [count - 1 if flag else -1 for flag, count in zip(flags, itertools.accumulate(map(int, flags)))]
+
+
+class Backward:
     """The gradients of the `wanted` sources, from those of the outputs that are `given`."""
 
-    def __init__(self, pullback: Any, given: Flags, wanted: Flags) -> None:
+    def __init__(self, pullback: eager.TapePullback, given: Flags, wanted: Flags) -> None:
         self.given = given
 
         def backward(*cotangents: Array) -> list[Array]:
             remaining = iter(cotangents)
             gradients = pullback([next(remaining) if flag else None for flag in given], wanted, True)
-            self.found = [gradient is not None for gradient in gradients]
+            self._spread = spreading(are_present(gradients))
             return [gradient for gradient in gradients if gradient is not None]
 
-        specs = [tf.TensorSpec(y.shape, y.dtype) for y, flag in zip(pullback.outputs, given) if flag]
-        self.function = Graph(backward, specs)
-        self.captures = self.function.captures
+        specs = [tf.TensorSpec(y.shape, y.dtype) for y in itertools.compress(pullback.outputs, given)]
+        self.graph = Graph(backward, specs)
 
-    def connect(self, residuals: list[Array]) -> bool:
-        """Find the captures among the forward function's outputs. False if one is missing."""
+    def connect(self, residuals: Sequence[Array], handles: Mapping[int, int]) -> bool:
+        """Find the captures among the forward function's results. Return False if one is missing.
+
+        Args:
+            handles: For the id of a variable's handle, the position of its stand-in after the residuals.
+        """
         places = {id(tensor): place for place, tensor in enumerate(residuals)}
-        self.places = [places.get(id(tensor)) for tensor in self.captures]
-        return not any(
-            place is None and tf.is_symbolic_tensor(t) for place, t in zip(self.places, self.captures)
-        )
+        places |= {key: len(residuals) + place for key, place in handles.items()}
+        self._outside = [tensor for tensor in self.graph.captures if id(tensor) not in places]
+        places |= {id(tensor): index - len(self._outside) for index, tensor in enumerate(self._outside)}
+        self._places = [places[id(tensor)] for tensor in self.graph.captures]
+        return not any(map(tf.is_symbolic_tensor, self._outside))
 
     def __call__(self, cotangents: Gradients, residuals: Sequence[Array]) -> Gradients:
-        captures = [
-            own if place is None else residuals[place] for place, own in zip(self.places, self.captures)
-        ]
-        arguments = [array for array, flag in zip(cotangents, self.given) if flag]
-        found = iter(self.function(arguments, captures))
-        return [next(found) if flag else None for flag in self.found]
+        pool = [*residuals, *self._outside]
+        arguments = list(itertools.compress(cotangents, self.given))
+        found = [*self.graph(arguments, list(map(pool.__getitem__, self._places))), None]
+        return list(map(found.__getitem__, self._spread))
 
 
 class Trace:
-    def __init__(self, guest: Guest, call: Call, positions: list[int], shapes: Shapes) -> None:
-        def forward(*tensors: Array) -> list[Array]:
-            leaves = list(call.leaves)
-            for position, tensor in zip(positions, tensors):
-                leaves[position] = tensor
-            outputs, self.structure, self.pullback, _ = eager.record(guest, call, leaves)
-            self.places = [place for place, y in enumerate(outputs) if isinstance(y, tf.Tensor)]
-            self.constants = [None if isinstance(y, tf.Tensor) else _constant(y) for y in outputs]
-            self.residuals: list[Array] = []
-            if self.pullback is not None:
-                floats = tuple(map(eager.is_float, outputs))
-                everything = (True,) * (len(call.tracked) + len(call.weights))
-                self.complete = _Backward(self.pullback, floats, everything)
-                self.residuals = list(filter(tf.is_symbolic_tensor, self.complete.captures))
-                self.complete.connect(self.residuals)
-                self.backwards = {(floats, everything): self.complete}
-            return [outputs[place] for place in self.places] + self.residuals
+    """The forward graph returns the output tensors, the new state, the residuals and the `kept` values.
 
-        specs = [
-            tf.TensorSpec(shape, call.leaves[position].dtype) for position, shape in zip(positions, shapes)
+    Attributes:
+        kept: The weights whose values before the pass are needed after it, by a backward function that
+            reads variables or by a higher derivative.
+        written: The weights that the pass may write to.
+        operations: The types of its operations.
+        draws_globally: Whether it draws from a generator that is no weight of the model.
+        seeding: The state of the global generators that such a trace is good for.
+    """
+
+    seeding: Hashable = None
+    _nbytes: int | None = None
+
+    def __init__(
+        self, flat: FlatGuest, call: Call, specs: list[tf.TensorSpec], watcher: Watcher | Promise
+    ) -> None:
+        self.flat, self.specs, self.watcher = flat, specs, watcher
+        self.weights = [w for w in flat.guest.known_weights.values() if w not in flat.passed]
+        self.kept: list[Weight] = self.weights if call.replayable and flat.sources else []
+        self.derivatives: dict[Hashable, Any] = {}
+        self._residuals: list[Array] = []
+        self._reread: list[Weight] = []
+        self._substitutions: dict[tuple[Weight, ...], standins.Substitution] = {}
+        self.forward = watcher.run(lambda: Graph(self._trace_forward, specs))
+        graph = self.forward.concrete.graph
+        written = {id(variable): variable for variable in effects.written_variables(graph)}
+        self.written = [weight for weight in self.weights if written.pop(id(weight.holder), None) is not None]
+        self.writes_elsewhere = bool(written)
+        self.operations = effects.operation_types(graph)
+        moves_other_generator = any(map(effects.may_be_generator, written.values()))
+        self.draws_globally = effects.draws_globally(self.operations, moves_other_generator)
+        self._make_standins = standins.maker(self._reread) if self._reread else None
+
+    def _trace_forward(self, *arguments: Array) -> list[Array]:
+        sources = [arguments[source] if isinstance(source, int) else source for source in self.flat.sources]
+        # The reads that nothing uses are pruned.
+        before = {weight: weight.read() for weight in self.weights} if sources else {}
+        tapes = [eager.new_tape()] if sources else []
+        with eager.recording(tapes, sources):
+            self.outputs = self.flat(arguments)
+        results = [y for y in self.outputs if y is not None]
+        self.result_count, self._spread = len(results), spreading(are_present(self.outputs))
+        if sources:
+            self._tape = eager.TapePullback(tapes, self.outputs[: len(self.flat.constants)], sources)
+            floats, everything = tuple(map(eager.is_float, self._tape.outputs)), (True,) * len(sources)
+            self._complete = Backward(self._tape, floats, everything)
+            self._backwards = {(floats, everything): self._complete}
+            self._find_residuals(self._complete.graph)
+            self._complete.connect(self._residuals, self._handles)
+        self._are_activations = [
+            x.op.type != "ReadVariableOp" and x.dtype not in (tf.variant, tf.resource, tf.string)
+            for x in results + self._residuals
         ]
-        self.forward = Graph(forward, specs)
-        graph = self.forward.concrete.graph.as_graph_def()
-        operations = {
-            node.op for body in (graph.node, *(f.node_def for f in graph.library.function)) for node in body
-        }
-        self.uses_global_generator = any(
-            op.startswith(("Random", "TruncatedNormal", "Multinomial", "ParameterizedTruncatedNormal"))
-            for op in operations
-        )
-        call = call._replace(leaves=[])  # the closure above must not keep the first batch alive
+        return results + self._residuals + [before[weight] for weight in self.kept]
 
-    def __call__(self, tensors: list[Array]) -> Result:
-        results = self.forward(tensors)
-        leaves = list(self.constants)
-        for place, tensor in zip(self.places, results):
-            leaves[place] = tensor
-        if self.pullback is None:
-            return Result(leaves, self.structure)
-        return Result(leaves, self.structure, TracedPullback(self, list(leaves), results[len(self.places) :]))
+    def _find_residuals(self, backward: Graph) -> None:
+        """Sort the backward function's captures. A variable that it reads must be as the forward found it."""
+        graph = tf.compat.v1.get_default_graph()
+        inside = {id(outer): inner for outer, inner in graph.captures}
+        used = effects.used_captures(backward.concrete.graph)
+        written = set(map(id, effects.written_variables(graph)))
+        self._handles: dict[int, int] = {}
+        for weight in self.weights:
+            handles = {id(weight.holder.handle), id(inside.get(id(weight.holder.handle)))}
+            # Other state may be a record that the backward function keeps, which must reach the model.
+            if handles & used and (weight.is_parameter or id(weight.holder) in written):
+                self._handles |= dict.fromkeys(handles, len(self._reread))
+                self._reread.append(weight)
+        self.kept = self.kept or self._reread
+        self._reread_places = [self.kept.index(weight) for weight in self._reread]
+        symbolic = filter(tf.is_symbolic_tensor, backward.captures)
+        self._residuals = [tensor for tensor in symbolic if id(tensor) not in self._handles]
 
-    def backward(self, given: Flags, wanted: Flags) -> _Backward:
-        """Leaving out an output is not the same as zeros: zero times an infinite derivative is NaN."""
-        if (given, wanted) not in self.backwards:
-            with self.forward.concrete.graph.as_default():
-                partial = _Backward(self.pullback, given, wanted)
-            self.backwards[given, wanted] = partial if partial.connect(self.residuals) else self.complete
-        return self.backwards[given, wanted]
+    def run(
+        self, arguments: Sequence[Array], values: Mapping[Weight, Array]
+    ) -> tuple[list[Any], dict[Weight, Array], Sequence[Array]]:
+        """Return the output leaves, the new values of those among `values` that changed, and all results."""
+        if values:
+            results, state = self.substitution(self.forward, self._substitutions, values)(
+                arguments, list(values.values())
+            )
+        else:
+            results, state = self.forward(arguments), {}
+        found = [*results[: self.result_count], None]
+        constants = self.flat.constants
+        leaves = [constant if place < 0 else found[place] for place, constant in zip(self._spread, constants)]
+        if self.flat.updated:
+            state.update(zip(self.flat.updated, found[-1 - len(self.flat.updated) :]))
+        return leaves, state, results
 
+    def substitution(
+        self, graph: Graph, cache: dict[Any, standins.Substitution], values: Mapping[Weight, Array]
+    ) -> standins.Substitution:
+        weights = tuple(values)
+        return remembered(cache, weights, lambda: standins.Substitution(graph, weights, self.written))
 
-def _constant(leaf: Any) -> Any:
-    if tf.is_tensor(leaf) or static_key(leaf) is None:
-        raise TypeError(f"a trace cannot return a {type(leaf).__name__}")
-    return leaf
+    def kept_values(self, results: Sequence[Array]) -> Sequence[Array]:
+        return results[len(results) - len(self.kept) :]
 
+    def nbytes(self, results: Sequence[Array]) -> int:
+        """Estimate the memory that one run's results hold, apart from what they share with variables."""
+        own = itertools.compress(results, self._are_activations)
+        if self._nbytes is None:
+            nbytes = sum(x.shape.num_elements() * x.dtype.size for x in own)
+            if not all(spec.shape.is_fully_defined() for spec in self.specs):
+                return int(nbytes)
+            self._nbytes = nbytes
+        return int(self._nbytes)
 
-class TracedPullback(Pullback):
-    arrays = ARRAYS
-
-    def __init__(self, trace: Trace, outputs: list[Any], residuals: Sequence[Array]) -> None:
-        self.trace, self.outputs, self.residuals = trace, outputs, residuals
-
-    def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
-        given = tuple(array is not None for array in cotangents)
-        backward = self.trace.backward(given, tuple(wanted))
+    def pull(self, results: Sequence[Array], cotangents: Gradients, wanted: Flags) -> Gradients:
+        """Run the backward function on the results of one run of the forward function."""
+        given = are_present(cotangents)
+        backward = self._backwards.get((given, wanted)) or self._trace_backward(given, wanted)
         if backward.given != given:
             cotangents = [
-                tf.zeros_like(y) if flag and array is None else array
-                for y, array, flag in zip(self.outputs, cotangents, backward.given)
+                tf.zeros_like(results[place]) if flag and array is None else array
+                for place, array, flag in zip(self._spread, cotangents, backward.given)
             ]
-        return backward(cotangents, self.residuals)
+        residuals = results[self.result_count : self.result_count + len(self._residuals)]
+        if self._make_standins is not None:
+            values = list(map(self.kept_values(results).__getitem__, self._reread_places))
+            residuals = [*residuals, *self._make_standins(values)]
+        return backward(cotangents, residuals)
+
+    def _trace_backward(self, given: Flags, wanted: Flags) -> Backward:
+        """Leaving out an output is not the same as zeros: zero times an infinite derivative is NaN."""
+
+        def trace() -> Backward:
+            with self.forward.concrete.graph.as_default():
+                return Backward(self._tape, given, wanted)
+
+        # A gradient function of the user's would be traced anew, on settings that may have changed.
+        is_same = self.watcher.is_current() or not self.watcher.ran_user_code
+        try:
+            partial = self.watcher.run(trace) if is_same else None
+        except NeedsEager:
+            partial = None
+        if partial is None or not partial.connect(self._residuals, self._handles):
+            partial = self._complete
+        return remembered(self._backwards, (given, wanted), lambda: partial) if is_same else partial

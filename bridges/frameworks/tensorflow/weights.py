@@ -22,7 +22,7 @@ class TensorFlowWeight(Weight):
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
         self.is_parameter = holder.trainable
-        self._exchanges: dict[tuple[Weight, ...], Graph] = {}  # by the other weights of the group
+        self._exchanges: dict[tuple[Weight, ...], Graph] = {}  # The key is the rest of the group.
 
     @functools.cached_property
     def placement(self) -> Hashable:
@@ -52,7 +52,7 @@ class TensorFlowWeight(Weight):
 
     @classmethod
     def exchange(cls, weights: list[Any], arrays: list[Array]) -> list[Array]:
-        """One call of a graph costs as much as one or two eager operations."""
+        """Use one graph for all, since its call costs only as much as one or two eager operations."""
         if len(weights) == 1:
             return super().exchange(weights, arrays)
         graph = remembered(weights[0]._exchanges, tuple(weights[1:]), lambda: _exchange_graph(weights))
@@ -69,10 +69,10 @@ def _exchange_graph(weights: list[Weight]) -> Graph:
         return previous
 
     return Graph(
-        exchange, [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables], may_fail=False
+        exchange, [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables], only_moves=True
     )
 
 
 def weight_for_variable(variable: Any) -> Weight:
-    """The handle for a Keras variable on this backend."""
+    """Return the handle for a Keras variable on this backend."""
     return TensorFlowWeight.of(variable.value)
