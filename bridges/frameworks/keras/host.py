@@ -17,6 +17,7 @@ from bridges.arrays import trees
 from bridges.arrays.dtypes import parse_dtype
 from bridges.frameworks.keras import nestings
 from bridges.frameworks.keras.mirrors import CheckedInvocation, Mirror, Relay, backend_host
+from bridges.hosts.exporting import EXPORT
 from bridges.hosts.hosting import unbuilt_stage
 from bridges.hosts.steps import Invocation, Spec, lock_of, split_call
 from bridges.models.model import Model
@@ -89,6 +90,8 @@ class KerasHost(keras.Layer):
         return y
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        if EXPORT.stand_in is not None:
+            return EXPORT.stand_in(self.guest, args, kwargs)
         training = bool(training and self.trainable)  # as for a frozen BatchNormalization
         return backend_host().as_written(self._call)(args, kwargs, training)
 

@@ -18,6 +18,7 @@ from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.autograd import call_step
 from bridges.frameworks.torch.weights import TorchWeight
+from bridges.hosts.exporting import EXPORT
 from bridges.hosts.hosting import require_built
 from bridges.hosts.links import Link, synchronize
 from bridges.hosts.steps import Invocation, split_call
@@ -55,6 +56,8 @@ class TorchHost(nn.Module):
         _hosts.add(self)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if EXPORT.stand_in is not None:
+            return EXPORT.stand_in(self.guest, args, kwargs)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._forward)(args, kwargs)
         return self._forward(args, kwargs)
