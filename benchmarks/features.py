@@ -1,5 +1,6 @@
 """Inference, combinators, optimizers, `fit` and checkpoints, beside the same work in one framework."""
 
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -172,17 +173,23 @@ def fit_case(size):
 def checkpoint_case(size):
     ours, theirs = Path(FOLDER.name, "ours"), Path(FOLDER.name, "theirs")
 
+    def torch_save(module):
+        with theirs.open("wb") as file:  # bridges.save also waits until the file is on the disk.
+            torch.save(module.state_dict(), file)
+            file.flush()
+            os.fsync(file.fileno())
+
     def round_trip(save, load):
         module = torch_mlp(size)
         return lambda: (save(module), load(module)) and module[0].weight.detach()
 
     return Case(
         f"save and load, {size}",
-        "torch.save",
+        "torch.save with an fsync",
         partial(round_trip, lambda m: br.save(m, ours), lambda m: br.load(m, ours)),
         partial(
             round_trip,
-            lambda m: torch.save(m.state_dict(), theirs),
+            torch_save,
             lambda m: m.load_state_dict(torch.load(theirs)),
         ),
     )

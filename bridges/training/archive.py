@@ -1,116 +1,184 @@
-"""The checkpoint file: safetensors, with a version and a JSON description in its metadata."""
+"""The checkpoint file: safetensors, with a version, a checksum and a JSON description in its metadata.
 
+The safetensors library holds or maps a whole file, and takes no open one. So this module writes and reads
+the layout itself, one tensor at a time: the header's length, the header in JSON, and the tensors' bytes.
+"""
+
+import functools
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Mapping
-from pathlib import Path
-from typing import IO, Any
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import IO, NamedTuple
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from bridges.arrays.dtypes import parse_dtype
-from bridges.arrays.memory import HostArray
-from bridges.errors import ArgumentError, CheckpointError
+from bridges.arrays.dtypes import DType, parse_dtype
+from bridges.arrays.memory import HostArray, allocate
+from bridges.errors import CheckpointError
+from bridges.training.files import CHUNK, write_all
 
-VERSION = 1
+VERSION = 2
+Description = dict[str, str | int]
 
-# Dtypes that safetensors' NumPy interface does not read are stored as their bits.
-_NATIVE = {"bool", "float16", "float32", "float64", "complex64"} | {
-    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+# Dtypes that safetensors' NumPy interface does not read are stored as bytes, along one more axis.
+_CODES = {
+    np.dtype(name): code
+    for name, code in (
+        {"bool": "BOOL", "complex64": "C64"}
+        | {f"float{bits}": f"F{bits}" for bits in (16, 32, 64)}
+        | {
+            f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+            for kind in ("int", "uint")
+            for bits in (8, 16, 32, 64)
+        }
+    ).items()
 }
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_MAX_HEADER = 100_000_000  # This is the limit of safetensors.
+_BLANK = "0" * 8  # The checksum is that of the whole file, with this in its own place.
 
 
-def write(
-    file: str | os.PathLike[str] | IO[bytes], arrays: Mapping[str, HostArray], description: Mapping[str, Any]
-) -> None:
-    """A path is replaced in one step, so that a save which is killed leaves the old file whole."""
-    recast = {name: array.dtype.name for name, array in arrays.items() if array.dtype.name not in _NATIVE}
-    stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    for name in recast:
-        stored[name] = stored[name][..., None].view("uint8")
-    metadata = {"bridges": str(VERSION), "description": json.dumps(description), "dtypes": json.dumps(recast)}
-    if not isinstance(file, str | os.PathLike):
-        _check_binary(file, "write").write(safetensors.numpy.save(stored, metadata))
-        return
-    path = Path(file).resolve()
-    if path.is_dir():
-        raise ArgumentError(f"{file} is a folder. Give the name of a file, such as model.safetensors")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
-        draft, probe = Path(folder, "draft"), Path(folder, "probe")
-        safetensors.numpy.save_file(stored, draft, metadata)
-        probe.touch()
-        shutil.copymode(path if path.exists() else probe, draft)
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(path)
+class Entry(NamedTuple):
+    """An array that is fetched only when it is needed, so that few are in memory at once."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    read: Callable[[], HostArray]
+
+    @classmethod
+    def holding(cls, array: HostArray) -> "Entry":
+        return cls(array.shape, array.dtype, lambda: array)
 
 
-def read(file: str | os.PathLike[str] | IO[bytes]) -> tuple[dict[str, HostArray], dict[str, Any]]:
-    if not isinstance(file, str | os.PathLike):
-        with tempfile.TemporaryDirectory() as folder:
-            with Path(folder, "copy").open("wb") as copy:
-                shutil.copyfileobj(_check_binary(file, "read"), copy)
-            return _read_path(copy.name, "the file")
-    Path(file).open("rb").close()  # for Python's own errors about the path
-    return _read_path(os.fspath(file), os.fspath(file))
+class Archive(NamedTuple):
+    version: int
+    description: Description
+    entries: dict[str, Entry]
 
 
-def _check_binary(file: Any, method: str) -> IO[bytes]:
-    if not hasattr(file, method) or hasattr(file, "encoding"):
-        raise ArgumentError(
-            f"a checkpoint needs a path or a file in binary mode, not a {type(file).__name__}"
-        )
-    return file  # type: ignore[no-any-return]
+def write(file: IO[bytes], entries: Mapping[str, Entry], description: Description) -> None:
+    """Write to a file that can seek, since the checksum goes into the header at the end."""
+    # With the widest dtypes first, every tensor is aligned.
+    names = sorted(entries, key=lambda name: (-entries[name].dtype.itemsize, name))
+    header = _header({name: entries[name] for name in names}, description)
+    start, checksum = file.tell(), zlib.crc32(header)
+    write_all(file, header)
+    for name in names:
+        data = _bytes_of(entries[name].read())
+        for offset in range(0, len(data), CHUNK):
+            # The copy keeps the file whole if another thread updates running statistics meanwhile.
+            chunk = bytes(data[offset : offset + CHUNK])
+            checksum = zlib.crc32(chunk, checksum)
+            write_all(file, chunk)
+        del data
+    end = file.tell()
+    file.seek(start + header.index(_BLANK.encode()))
+    write_all(file, f"{checksum:08x}".encode())
+    file.seek(end)
 
 
-def _read_path(path: str, label: str) -> tuple[dict[str, HostArray], dict[str, Any]]:
+def _header(entries: Mapping[str, Entry], description: Description) -> bytes:
+    tensors, recast, end = {}, {}, 0
+    for name, (shape, dtype, _) in entries.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        if dtype not in _CODES:
+            recast[name], shape = dtype.name, (*shape, dtype.itemsize)
+        tensors[name] = {"dtype": _CODES.get(dtype, "U8"), "shape": shape, "data_offsets": (start, end)}
+    metadata = {
+        "bridges": str(VERSION),
+        "checksum": _BLANK,
+        "description": json.dumps(description),
+        "dtypes": json.dumps(recast),
+    }
+    text = json.dumps({"__metadata__": metadata, **tensors}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _bytes_of(array: HostArray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def read(file: IO[bytes], label: str) -> Archive:
+    """Check the whole of a file that can seek. Its entries can be read for as long as it stays open."""
     try:
-        with safetensors.safe_open(path, "numpy") as source:
-            metadata = source.metadata() or {}
-            _check_version(metadata.get("bridges"), label)
-            arrays = {name: source.get_tensor(name) for name in source.keys()}  # noqa: SIM118
-        for name, dtype in json.loads(metadata["dtypes"]).items():
-            arrays[name] = arrays[name].view(parse_dtype(dtype))[..., 0]
-        return arrays, dict(json.loads(metadata["description"]))
-    except CheckpointError:
-        raise
-    except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
-        raise CheckpointError(f"{label} {_diagnose(path)} ({error})") from error
+        return _read(file)
+    except CheckpointError as error:
+        raise CheckpointError(f"{label} {error}") from None
+    except (KeyError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise _damaged(f"{label} is cut off or damaged in its header") from error
 
 
-def _check_version(version: str | None, label: str) -> None:
+def _read(file: IO[bytes]) -> Archive:
+    start = file.tell()
+    size = file.seek(0, 2) - start
+    file.seek(start)
+    header = file.read(9)
+    if size > 8 and header[8:] != b"{":
+        raise CheckpointError(
+            "is not a checkpoint from bridges.save. Load it with the framework that wrote it"
+        )
+    length = int.from_bytes(header[:8], "little")
+    if not 2 <= length <= min(size - 8, _MAX_HEADER):
+        raise _damaged("is cut off or damaged in its header")
+    header += file.read(length - 1)
+    tensors = json.loads(header[8:])
+    metadata = tensors.pop("__metadata__", None) or {}
+    version = _version(metadata)
+    recast, entries, end = json.loads(metadata["dtypes"]), {}, 0
+    for name in sorted(tensors, key=lambda name: tensors[name]["data_offsets"]):
+        shape, dtype = tuple(tensors[name]["shape"]), _DTYPES[tensors[name]["dtype"]]
+        if name in recast:
+            shape, dtype = shape[:-1], parse_dtype(recast[name])
+        offset, end = end, end + math.prod(shape) * dtype.itemsize
+        if tensors[name]["data_offsets"] != [offset, end] or dtype.hasobject:
+            raise _damaged(f"is damaged in the entry {name!r}")
+        if len(header) + end > size:
+            raise _damaged(f"is cut off in the entry {name!r}")
+        fetch = functools.partial(_fetch, file, start + len(header) + offset, shape, dtype)
+        entries[name] = Entry(shape, dtype, fetch)
+    if len(header) + end < size:
+        raise _damaged("is damaged: it goes on after its last entry")
+    if version > 1:
+        _verify(file, header, metadata["checksum"])
+    return Archive(version, dict(json.loads(metadata["description"])), entries)
+
+
+def _version(metadata: Mapping[str, str]) -> int:
+    version = metadata.get("bridges")
     if version is None:
         raise CheckpointError(
-            f"{label} is a safetensors file, but not one from bridges.save. Load it with its own framework"
+            "is a safetensors file, but not one from bridges.save. Load it with its own framework"
         )
-    if version != str(VERSION):
+    if version not in ("1", "2"):
         raise CheckpointError(
-            f"{label} has format version {version}, and this release reads {VERSION}. Upgrade bridges"
+            f"has format version {version}, and this release reads up to {VERSION}. Upgrade bridges"
         )
+    if ("checksum" in metadata) == (version == "1"):
+        raise _damaged(f"is damaged: its header is not that of format version {version}")
+    return int(version)
 
 
-def _diagnose(path: str) -> str:
-    size = os.path.getsize(path)
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if size > 8 and file.read(1) != b"{":
-            return "is not a checkpoint from bridges.save. Load it with the framework that wrote it"
-        file.seek(8)
-        try:
-            header = json.loads(file.read(min(length, size)))
-            ends = {
-                name: entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"
-            }
-        except (ValueError, KeyError, TypeError, IndexError):
-            return "is cut off or damaged in its header. Copy or save it again"
-    cut = [name for name in sorted(ends, key=ends.__getitem__) if 8 + length + ends[name] > size]
-    return (
-        f"is cut off in the entry {cut[0]!r}. Copy or save it again"
-        if cut
-        else "is damaged. Copy or save it again"
-    )
+def _verify(file: IO[bytes], header: bytes, expected: str) -> None:
+    checksum = zlib.crc32(header.replace(f'"{expected}"'.encode(), f'"{_BLANK}"'.encode(), 1))
+    while chunk := file.read(CHUNK):
+        checksum = zlib.crc32(chunk, checksum)
+    if f"{checksum:08x}" != expected:
+        raise _damaged("is damaged: its checksum does not match")
+
+
+def _fetch(file: IO[bytes], position: int, shape: tuple[int, ...], dtype: DType) -> HostArray:
+    array = allocate(shape, dtype)
+    file.seek(position)
+    rest = _bytes_of(array)
+    while rest:
+        count = file.readinto(rest)  # type: ignore[attr-defined]
+        if not count:
+            raise _damaged("the checkpoint was cut off while it was read")
+        rest = rest[count:]
+    return array
+
+
+def _damaged(problem: str) -> CheckpointError:
+    return CheckpointError(f"{problem}. Copy or save it again")

@@ -1,21 +1,45 @@
 """Optimizers with torch's arguments, defaults and formulas, for models in any mix of frameworks."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from numbers import Real
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sized
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from typing import Any, NamedTuple
 
 from bridges.arrays.framework import Array, Arrays
-from bridges.autodiff.values import Value
+from bridges.autodiff.values import Value, as_value
 from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError, UnsupportedOperationError
+from bridges.interrupts import uninterrupted
+from bridges.models.locks import with_locks
+from bridges.models.model import Model
 from bridges.models.shim import Shim
 from bridges.models.wrap import wrap_to_update
-from bridges.training.rules import AdamRule, Rule, SGDRule
-from bridges.training.updater import NativeOptimizer, State, Updater, adopt_optimizer, updater_class
+from bridges.training.groups import Groups, LearningRate, Options, check_number, check_rate
+from bridges.training.natives import NativeOptimizer, adopt_optimizer
+from bridges.training.rules import AdamRule, SGDRule
+from bridges.training.updater import State, Update, Updater, average_dtype, updater_class
 
-LearningRate = float | Callable[[int], float]
+_gradient, _trainable, _switch = attrgetter("gradient"), attrgetter("trainable"), attrgetter("switch")
+_constraint = attrgetter("constraint")
+
+
+class Batch(NamedTuple):
+    """Parameters with one framework, device, dtype, step count and set of options, which one call updates.
+
+    Attributes:
+        update: None if they belong to a stage with an optimizer of its own.
+        switched: Those of them that may have a Keras constraint.
+    """
+
+    updater: Updater
+    weights: list[Weight]
+    states: list[State]
+    update: Update | None
+    lr_pattern: str | None
+    switched: list[Weight]
 
 
 class Optimizer:
@@ -23,6 +47,9 @@ class Optimizer:
 
     Args:
         lr: A number, or a function of the step, counted from 0.
+        groups: Other options for the parameters whose names match a pattern, as in
+            `{"encoder.*": {"lr": 1e-5}, "*.bias": {"weight_decay": 0}}`. Where patterns overlap, the
+            later one wins, option by option.
         max_grad_norm: Scales all gradients so that their norm, over all frameworks, is at most this.
         average_decay: Keeps a moving average of the parameters, for `averages`.
 
@@ -33,53 +60,41 @@ class Optimizer:
 
     def __init__(
         self,
-        model: Any,
-        rule: Rule,
+        model: object,
+        groups: Groups,
         lr: LearningRate,
         max_grad_norm: float | None,
         average_decay: float | None,
     ) -> None:
         if isinstance(model, dict | Iterator):
             raise ArgumentError("an optimizer takes the model itself, not its parameters")
-        if not callable(lr):
-            _check("lr", lr)
         if max_grad_norm is not None:
-            _check("max_grad_norm", max_grad_norm, below=None)
+            check_number("max_grad_norm", max_grad_norm, below=None)
         if average_decay is not None:
-            _check("average_decay", average_decay, below=1)
-        self.model, self.rule, self.lr = wrap_to_update(model), rule, lr
+            check_number("average_decay", average_decay, below=1)
+        self.model, self.groups, self.lr = wrap_to_update(model), groups, check_rate(lr)
         self.max_grad_norm, self.average_decay = max_grad_norm, average_decay
         self.steps = 0
         self.grad_norm: float | None = None
         self.states: dict[Weight, State] = {}
         self.averaged: dict[Weight, Array] = {}
         self._updaters: dict[Arrays, Updater] = {}
-        self._groups: list[tuple[Updater, list[Weight], list[State]]] = []
-        self._layout: object = None  # what the groups are right for
-        self._stages = list({id(stage): stage for _, stage in self.model.walk()}.values())
-        shims = [stage for stage in self._stages if isinstance(stage, Shim)]
-        self._may_overflow = any(shim.loss_scale for shim in shims)
+        self._batches: list[Batch] = []
+        self._batched: list[Weight] | None = None  # The batches are right for these parameters.
+        self._placements: list[object] = []
+        stages = list({id(stage): stage for _, stage in self.model.walk()}.values())
+        self._shims = [stage for stage in stages if isinstance(stage, Shim)]
+        self._owners = [stage for stage in stages if type(stage).own_weights is not Model.own_weights]
+        self._locks = [stage.lock for stage in stages if stage.lock]
+        self._may_overflow = any(shim.loss_scale for shim in self._shims)
         self.natives: dict[Shim, NativeOptimizer] = {
-            shim: adopt_optimizer(shim.optimizer) for shim in shims if shim.optimizer is not None
+            shim: adopt_optimizer(shim.optimizer) for shim in self._shims if shim.optimizer is not None
         }
-        self._weights()  # the stages then hold the handles, in which gradients are kept
+        self._find_parameters()
 
     def step(self) -> bool:
         """Apply the gradients, then clear them. Returns False if a float16 overflow made it skip the step."""
-        lr = self.lr(self.steps) if callable(self.lr) else self.lr
-        if callable(self.lr):
-            lr = _check(f"lr({self.steps})", float(lr))
-        weights = self._weights()
-        ready = [weight for weight in weights if weight.gradient is not None and weight.trainable]
-        applied = self._clip(ready)
-        if applied:
-            self._update(ready, lr)
-            if self.average_decay is not None:
-                self._average(ready, self.average_decay)
-            self.steps += 1
-        for weight in weights:
-            weight.gradient = None
-        return applied
+        return with_locks(self._locks, self._step)
 
     def zero_grad(self) -> None:
         """Drop the gradients without applying them."""
@@ -87,7 +102,7 @@ class Optimizer:
 
     @property
     def averages(self) -> dict[str, Array]:
-        """The moving average of each parameter, for `model.use_params`."""
+        """The moving average of each parameter, for `model.use_params`. It has 32 bits at least."""
         if self.average_decay is None:
             raise ArgumentError("this optimizer keeps no averages. Create it with average_decay=0.999")
         weights = self.model.weights().items()
@@ -99,108 +114,164 @@ class Optimizer:
         """Drop the weight's state and average."""
         self.states.pop(weight, None)
         self.averaged.pop(weight, None)
-        self._layout = None
+        self._batches, self._batched = [], None
 
-    def state_of(self, weight: Weight) -> State:
-        """The weight's state, created or moved to where the weight now is."""
+    def state_of(self, weight: Weight, name: str) -> State:
+        """Return the weight's state, which is created, or moved to where the weight now is."""
         place = (weight.arrays, weight.device, weight.dtype)
         old = self.states.get(weight)
         if old is not None and old.place == place:
             return old
-        updater = self._updater(weight.arrays)
-        if place[2].kind == "c" and isinstance(self.rule, AdamRule) and not updater.has_complex_adam:
+        updater, rule = self._updater(weight.arrays), self.groups.settings_of(name).rule
+        if place[2].kind == "c" and isinstance(rule, AdamRule) and not updater.has_complex_adam:
             raise UnsupportedOperationError(
                 "Adam takes complex parameters only in torch. Use SGD for this model"
             )
-        state = self.states[weight] = State(
-            place, {name: updater.new_slot(weight) for name in self.rule.slots}
-        )
+        state = State(place, {slot: updater.new_slot(weight) for slot in rule.slots})
         if old is not None:
             state.step = old.step
-            for name, slot in old.slots.items():
-                state.slots[name].write(Value(slot.read(), slot.arrays).to(*place))
+            for slot, held in old.slots.items():
+                state.slots[slot].write(Value(held.read(), held.arrays).to(*place))
+        self.states[weight] = state
         return state
 
-    def _weights(self) -> list[Weight]:
-        found = {weight: None for stage in self._stages for weight in stage.own_weights().values()}
-        return [weight for weight in found if weight.is_parameter]
+    # Planning. A warm step finds that the last plan still holds, with no Python call for each parameter.
+
+    def _find_parameters(self) -> None:
+        own = [stage.own_weights() for stage in self._owners]
+        names = {weight: name for name, weight in self.model.weights().items() if weight.is_parameter}
+        taken = {weight for shim in self.natives for weight in shim.own_weights().values()}
+        unbuilt = [
+            p for p, stage in self.model.walk() if isinstance(stage, Shim) and not stage.guest.is_built()
+        ]
+        self.groups.check_matches([name for weight, name in names.items() if weight not in taken], unbuilt)
+        self._own, self._names, self._taken, self._has_unbuilt = own, names, taken, bool(unbuilt)
+        by_framework: defaultdict[Arrays, list[Weight]] = defaultdict(list)
+        for weight in names:
+            by_framework[weight.arrays].append(weight)
+        self._by_updater = [(self._updater(arrays), weights) for arrays, weights in by_framework.items()]
 
     def _updater(self, arrays: Arrays) -> Updater:
         if arrays not in self._updaters:
             self._updaters[arrays] = updater_class(arrays)(arrays)
         return self._updaters[arrays]
 
-    def _clip(self, weights: list[Weight]) -> bool:
-        if self.max_grad_norm is None and not self._may_overflow:
-            return True
-        groups = self._by_place(weights)
-        norms = (updater.norm([weight.dense_gradient() for weight in group]) for updater, group in groups)
-        norm = self.grad_norm = math.hypot(*norms)
+    def _plan(self, weights: list[Weight]) -> None:
+        members: defaultdict[Hashable, list[Weight]] = defaultdict(list)
+        for weight in weights:
+            name, place = self._names[weight], (weight.arrays, weight.device, weight.dtype)
+            if weight in self._taken:
+                members[place].append(weight)
+            else:
+                members[place, self.state_of(weight, name).step, self.groups.settings_of(name)].append(weight)
+            if weight in self.averaged:
+                average = self.averaged[weight]
+                self.averaged[weight] = as_value(average).to(*place[:2], average_dtype(place[2]))
+        self._batches = list(map(self._batch, members.values()))
+        self._batched, self._placements = weights, [b.updater.placements(b.weights) for b in self._batches]
+
+    def _batch(self, weights: list[Weight]) -> Batch:
+        updater = self._updater(weights[0].arrays)
+        if weights[0] in self._taken:
+            return Batch(updater, weights, [], None, None, [])
+        rule, lr_pattern = self.groups.settings_of(self._names[weights[0]])
+        states = [self.states[weight] for weight in weights]
+        switched = [weight for weight in weights if hasattr(weight.switch, "constraint")]
+        return Batch(updater, weights, states, updater.prepare(rule, weights, states), lr_pattern, switched)
+
+    def _step(self) -> bool:
+        rates: dict[str | None, LearningRate] = {None: self.lr, **self.groups.rates}
+        for pattern, lr in rates.items():
+            if callable(lr):
+                rates[pattern] = check_number(f"lr({self.steps})", float(lr(self.steps)))
+        if self._has_unbuilt or [stage.own_weights() for stage in self._owners] != self._own:
+            self._find_parameters()
+        ready = list(compress(self._names, map(is_not, map(_gradient, self._names), repeat(None))))
+        ready = list(filter(_trainable, ready))
+        if ready != self._batched or self._placements != [
+            b.updater.placements(b.weights) for b in self._batches
+        ]:
+            uninterrupted(self._plan, ready)
+        return uninterrupted(self._apply, rates)
+
+    # Stepping
+
+    def _apply(self, rates: Mapping[str | None, Any]) -> bool:
+        gradients = [batch.updater.gradients(batch.weights) for batch in self._batches]
+        applies = (self.max_grad_norm is None and not self._may_overflow) or self._clip(gradients)
+        if applies:
+            if self.natives:  # They go first, since they are the ones that may raise.
+                self._step_natives(gradients)
+            for batch, arrays in zip(self._batches, gradients):
+                if batch.update is not None:
+                    step = batch.states[0].step + 1
+                    batch.update(arrays, rates[batch.lr_pattern], step)
+                    for state in batch.states:
+                        state.step = step
+                    for weight in compress(batch.switched, map(_constraint, map(_switch, batch.switched))):
+                        weight.constrain()
+                if self.average_decay is not None:
+                    self._average(batch, 1 - self.average_decay)
+            self.steps += 1
+        for updater, weights in self._by_updater:
+            updater.set_gradients(weights, repeat(None))
+        return applies
+
+    def _clip(self, gradients: list[list[Array]]) -> bool:
+        """Scale `gradients` down in place. Return False if they have overflowed."""
+        updaters = [batch.updater for batch in self._batches]
+        norm = self.grad_norm = math.hypot(*[each.norm(arrays) for each, arrays in zip(updaters, gradients)])
         if self._may_overflow and not math.isfinite(norm):
             return False
         if self.max_grad_norm is not None and (factor := self.max_grad_norm / (norm + 1e-6)) < 1:
-            for updater, group in groups:
-                scaled = updater.scaled([weight.gradient for weight in group], factor)
-                for weight, gradient in zip(group, scaled):
-                    weight.gradient = gradient
+            gradients[:] = [each.scaled(arrays, factor) for each, arrays in zip(updaters, gradients)]
         return True
 
-    def _by_place(self, weights: list[Weight]) -> list[tuple[Updater, list[Weight]]]:
-        groups: defaultdict[tuple[Any, ...], list[Weight]] = defaultdict(list)
-        for weight in weights:
-            groups[weight.arrays, weight.placement].append(weight)
-        return [(self._updater(arrays), group) for (arrays, _), group in groups.items()]
-
-    def _group(self, weights: list[Weight]) -> list[tuple[Updater, list[Weight], list[State]]]:
-        """The weights that one call can update. They stay together for as long as the same ones are stepped."""
-        groups: defaultdict[tuple[Any, ...], list[Weight]] = defaultdict(list)
-        for weight in weights:
-            state = self.state_of(weight)
-            groups[state.place, state.step].append(weight)
-        return [
-            (self._updater(group[0].arrays), group, [self.states[weight] for weight in group])
-            for group in groups.values()
-        ]
-
-    def _update(self, weights: list[Weight], lr: float) -> None:
-        if self.natives:
-            taken = {weight for shim in self.natives for weight in shim.own_weights().values()}
-            weights = [weight for weight in weights if weight not in taken]
-        layout = weights, [weight.placement for weight in weights]
-        if layout != self._layout:
-            self._groups, self._layout = self._group(weights), layout
-        for updater, group, states in self._groups:
-            for state in states:
-                state.step += 1
-            updater.update(self.rule, group, [weight.dense_gradient() for weight in group], states, lr)
-        for weight in weights:
-            if weight.switch is not None:
-                weight.constrain()
+    def _step_natives(self, gradients: list[list[Array]]) -> None:
+        for batch, arrays in zip(self._batches, gradients):
+            if batch.update is None and self.max_grad_norm is not None:
+                batch.updater.set_gradients(batch.weights, arrays)
         stepped = set()
         for shim, native in self.natives.items():
             if id(shim.optimizer) not in stepped or not native.knows_its_parameters:
                 stepped.add(id(shim.optimizer))
                 native.step(parameters_of(shim))
 
-    def _average(self, weights: list[Weight], decay: float) -> None:
-        for updater, group in self._by_place([weight for weight in weights if weight in self.averaged]):
-            place = group[0].arrays, group[0].device, group[0].dtype
-            before = [Value(self.averaged[weight], weight.arrays).to(*place) for weight in group]
-            self.averaged |= zip(
-                group, updater.averaged(before, [weight.read() for weight in group], 1 - decay)
-            )
-        self.averaged |= {weight: weight.read() * 1 for weight in weights if weight not in self.averaged}
+    def _average(self, batch: Batch, share: float) -> None:
+        values = batch.updater.values(batch.weights)
+        before = list(map(self.averaged.get, batch.weights))
+        # The first average is the value itself.
+        before = [batch.updater.widened(value) if old is None else old for old, value in zip(before, values)]
+        self.averaged |= zip(batch.weights, batch.updater.averaged(before, values, share))
 
 
 def parameters_of(shim: Shim) -> dict[str, Weight]:
     return {name: weight for name, weight in shim.own_weights().items() if weight.is_parameter}
 
 
-def _check(name: str, value: Any, below: float | None = math.inf) -> float:
-    if not isinstance(value, Real) or not float(value) >= 0 or (below is not None and not value < below):
-        limit = "" if below in (None, math.inf) else f" and below {below}"
-        raise ArgumentError(f"{name} must be a number from 0 up{limit}, not {value!r}")
-    return float(value)
+def _sgd_rule(
+    momentum: float, dampening: float, weight_decay: float, nesterov: bool, maximize: bool
+) -> SGDRule:
+    if nesterov and (not momentum or dampening):
+        raise ArgumentError("nesterov needs a momentum above 0 and no dampening")
+    momentum, dampening = check_number("momentum", momentum), check_number("dampening", dampening)
+    return SGDRule(momentum, dampening, check_number("weight_decay", weight_decay), nesterov, maximize)
+
+
+def _adam_rule(
+    decouples: bool,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    amsgrad: bool,
+    maximize: bool,
+) -> AdamRule:
+    if not isinstance(betas, Sized) or len(betas) != 2:
+        raise ArgumentError(f"betas must be two numbers, not {betas!r}")
+    decay = check_number("weight_decay", weight_decay)
+    coupled, decoupled = (0.0, decay) if decouples else (decay, 0.0)
+    betas = check_number("betas[0]", betas[0], below=1), check_number("betas[1]", betas[1], below=1)
+    return AdamRule(betas, check_number("eps", eps), coupled, decoupled, amsgrad, maximize)
 
 
 class SGD(Optimizer):
@@ -208,7 +279,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         lr: LearningRate = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
@@ -216,17 +287,13 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        groups: Mapping[str, Options] | None = None,
         max_grad_norm: float | None = None,
         average_decay: float | None = None,
     ) -> None:
-        if nesterov and (not momentum or dampening):
-            raise ArgumentError("nesterov needs a momentum above 0 and no dampening")
-        numbers = (
-            _check("momentum", momentum),
-            _check("dampening", dampening),
-            _check("weight_decay", weight_decay),
-        )
-        super().__init__(model, SGDRule(*numbers, nesterov, maximize), lr, max_grad_norm, average_decay)
+        defaults = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        defaults |= {"nesterov": nesterov, "maximize": maximize}
+        super().__init__(model, Groups(_sgd_rule, defaults, groups), lr, max_grad_norm, average_decay)
 
 
 class Adam(Optimizer):
@@ -236,7 +303,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         lr: LearningRate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -244,14 +311,20 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        groups: Mapping[str, Options] | None = None,
         max_grad_norm: float | None = None,
         average_decay: float | None = None,
     ) -> None:
-        decay = _check("weight_decay", self.default_decay if weight_decay is None else weight_decay)
-        coupled, decoupled = (0.0, decay) if self.decouples_decay else (decay, 0.0)
-        betas = _check("betas[0]", betas[0], below=1), _check("betas[1]", betas[1], below=1)
-        rule = AdamRule(betas, _check("eps", eps), coupled, decoupled, amsgrad, maximize)
-        super().__init__(model, rule, lr, max_grad_norm, average_decay)
+        decay = self.default_decay if weight_decay is None else weight_decay
+        defaults = {
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+        }
+        make_rule = functools.partial(_adam_rule, self.decouples_decay)
+        super().__init__(model, Groups(make_rule, defaults, groups), lr, max_grad_norm, average_decay)
 
 
 class AdamW(Adam):

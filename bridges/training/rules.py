@@ -22,7 +22,7 @@ class SGDRule:
         return ("momentum_buffer",) if self.momentum else ()
 
     def scalars(self, lr: float, step: int) -> tuple[float, ...]:
-        """What changes from step to step, worked out in float64. The first step is number 1."""
+        """Return the numbers that change from step to step, in float64. The first step is number 1."""
         return lr, 1.0 if step == 1 else 1 - self.dampening
 
     def apply(
@@ -51,7 +51,7 @@ class AdamRule:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if self.amsgrad else ("exp_avg", "exp_avg_sq")
 
     def scalars(self, lr: float, step: int) -> tuple[float, ...]:
-        """The step size and epsilon with both bias corrections folded in, and the factor of the decay."""
+        """Return the step size and epsilon with both bias corrections in them, and the factor of the decay."""
         root = math.sqrt(1 - self.betas[1] ** step)
         return lr * root / (1 - self.betas[0] ** step), self.eps * root, 1 - lr * self.decoupled_decay
 

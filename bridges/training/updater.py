@@ -2,26 +2,43 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
+from bridges.arrays.dtypes import FLOAT32, DType
 from bridges.arrays.framework import Array, Arrays
-from bridges.arrays.memory import HostArray
-from bridges.arrays.registry import framework_named, frameworks_of
+from bridges.arrays.registry import framework_named
 from bridges.autodiff.values import zeros
 from bridges.autodiff.weights import Box, Weight
-from bridges.errors import ArgumentError, CheckpointError
 from bridges.training.rules import Rule, Slots
+
+# It takes the gradients, the learning rate and the number of the step, counted from 1.
+Update = Callable[[list[Array], float, int], None]
+
+_placement = attrgetter("placement")
 
 
 @dataclass(eq=False)
 class State:
     """What an optimizer keeps for one weight. As in torch, `step` counts that weight's own updates."""
 
-    place: tuple[Any, ...]
+    place: tuple[Arrays, str, DType]
     slots: dict[str, Weight]
     step: int = 0
+
+
+def average_dtype(dtype: DType) -> DType:
+    """In half precision, a moving average would round each small change away."""
+    return FLOAT32 if dtype.itemsize < 4 else dtype
+
+
+def set_all(objects: Iterable[object], attribute: str, values: Iterable[object]) -> None:
+    """Set one attribute of many objects, at the speed of C."""
+    deque(map(setattr, objects, repeat(attribute), values), maxlen=0)
 
 
 class Updater:
@@ -33,29 +50,42 @@ class Updater:
         self.arrays = arrays
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For a function from arrays to a list of them."""
+        """Compile a function from arrays to a list of them."""
         return function
 
     def compile_with_effects(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For any function, also one that assigns to variables."""
+        """Compile any function, also one that assigns to variables."""
         return function
 
     def new_slot(self, weight: Weight) -> Weight:
         return Box(zeros(self.arrays, weight.shape, weight.dtype, weight.device), self.arrays)
 
-    def update(
-        self, rule: Rule, weights: list[Weight], gradients: list[Array], states: list[State], lr: float
-    ) -> None:
-        """Update weights that have one device, dtype and step count. `step` includes this update."""
-        scalars = rule.scalars(lr, states[0].step)
-        for weight, gradient, state in zip(weights, gradients, states):
-            slots = {name: slot.read() for name, slot in state.slots.items()}
-            self.store(weight, state, *self.apply(rule, weight.read(), gradient, slots, scalars))
+    def placements(self, weights: list[Weight]) -> object:
+        """Return something that changes when one of the weights moves to another device or dtype."""
+        return list(map(_placement, weights))
 
-    def store(self, weight: Weight, state: State, param: Array, slots: Mapping[str, Array]) -> None:
-        weight.write(self.arrays.plain(param))
-        for name, array in slots.items():
-            state.slots[name].bind(self.arrays.plain(array))
+    def values(self, weights: list[Weight]) -> list[Array]:
+        return [weight.read() for weight in weights]
+
+    def gradients(self, weights: list[Weight]) -> list[Array]:
+        return [weight.dense_gradient() for weight in weights]
+
+    def set_gradients(self, weights: list[Weight], gradients: Iterable[Array | None]) -> None:
+        set_all(weights, "gradient", gradients)
+
+    def prepare(self, rule: Rule, weights: list[Weight], states: list[State]) -> Update:
+        """Return the function that updates these weights, which have one device and dtype."""
+
+        def update(gradients: list[Array], lr: float, step: int) -> None:
+            scalars = rule.scalars(lr, step)
+            for weight, gradient, state in zip(weights, gradients, states):
+                slots = {name: slot.read() for name, slot in state.slots.items()}
+                param, slots = self.apply(rule, weight.read(), gradient, slots, scalars)
+                weight.write(self.arrays.plain(param))
+                for name, array in slots.items():
+                    state.slots[name].bind(self.arrays.plain(array))
+
+        return update
 
     def norm(self, gradients: list[Array]) -> float:
         return math.sqrt(self._squared_norm(*gradients)[0])
@@ -64,11 +94,11 @@ class Updater:
         return list(self._scaled(self.number(factor), *gradients))
 
     def averaged(self, averages: list[Array], values: list[Array], share: float) -> list[Array]:
-        """New averages, in which `values` have this share."""
+        """Return new averages, in which `values` have this share."""
         return list(self._averaged(self.number(share), *averages, *values))
 
     def number(self, number: float) -> Any:
-        """A number in the form that `compile` does not take for a constant."""
+        """Return a number in the form that `compile` does not take for a constant."""
         return number
 
     @functools.cached_property
@@ -84,7 +114,7 @@ class Updater:
     def _averaged(self) -> Callable[..., Any]:
         def averaged(share: Any, *arrays: Array) -> list[Array]:
             pairs = zip(arrays, arrays[len(arrays) // 2 :])
-            return [average + self.times(value - average, share) for average, value in pairs]
+            return [average + self.times(self.widened(value) - average, share) for average, value in pairs]
 
         return self.compile(averaged)
 
@@ -95,13 +125,13 @@ class Updater:
         return x.astype(dtype)
 
     def widened(self, x: Array) -> Array:
-        """In half precision, squares overflow early and epsilon is zero."""
+        """Return `x` with 32 bits at least. In half precision, squares overflow early and epsilon is zero."""
         return self.cast(x, "float32") if self.arrays.dtype(x).itemsize < 4 else x
 
     def apply(
         self, rule: Rule, param: Array, gradient: Array, slots: Slots, scalars: Any
     ) -> tuple[Array, Slots]:
-        """The rule's formula, in float32 at least."""
+        """Apply the rule's formula, in float32 at least."""
         wide = {name: self.widened(slot) for name, slot in slots.items()}
         updated, wide = rule.apply(self.arrays.xp, self.widened(param), self.widened(gradient), wide, scalars)
         if self.arrays.dtype(param).itemsize >= 4:
@@ -116,38 +146,4 @@ def updater_class(arrays: Arrays) -> type[Updater]:
     framework = framework_named(arrays.name)
     return (
         getattr(framework.load("optimizers"), "UPDATER", Updater) if framework.has("optimizers") else Updater
-    )
-
-
-class NativeOptimizer:
-    """A stage's own optimizer."""
-
-    knows_its_parameters = False  # if so, one step serves all the stages that share it
-
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-
-    def step(self, weights: Mapping[str, Weight]) -> None:
-        """Apply the gradients of the stage's parameters. Some of them may have none."""
-        raise NotImplementedError
-
-    def state(self, weights: Mapping[str, Weight]) -> dict[str, Array]:
-        raise NotImplementedError
-
-    def load(self, weights: Mapping[str, Weight], state: Mapping[str, HostArray]) -> None:
-        """Take over what `state` gave, or raise `CheckpointError` before changing anything."""
-        raise NotImplementedError
-
-    def check(self, found: Mapping[str, HostArray], expected: Mapping[str, Any]) -> None:
-        for name in sorted(found.keys() | expected.keys()):
-            if name not in found or name not in expected or found[name].shape != tuple(expected[name].shape):
-                raise CheckpointError(f"the entry {name!r} does not fit this stage's own optimizer")
-
-
-def adopt_optimizer(optimizer: Any) -> NativeOptimizer:
-    for framework in frameworks_of(type(optimizer)):
-        if framework.has("optimizers") and (native := framework.load("optimizers").adopt(optimizer)):
-            return native  # type: ignore[no-any-return]
-    raise ArgumentError(
-        f"optimizer= takes an optimizer of torch, Keras, optax, Paddle or Thinc, not a {type(optimizer).__name__}"
     )

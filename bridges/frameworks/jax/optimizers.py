@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -10,22 +11,31 @@ import numpy as np
 import optax
 
 from bridges.arrays.framework import Array
-from bridges.arrays.memory import HostArray
 from bridges.autodiff.weights import Box, Weight
 from bridges.frameworks.jax.arrays import ARRAYS
+from bridges.training.natives import NativeOptimizer, Stored, check_shapes
 from bridges.training.rules import AdamRule, Rule, Slots, descent_gradient
-from bridges.training.updater import NativeOptimizer, State, Updater
+from bridges.training.updater import State, Update, Updater, set_all
+
+_array = attrgetter("array")
 
 
+# Only the slots are donated. The user, or a pass that is still open, may hold the old parameters.
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _step(
-    rule: Rule, params: list[Array], gradients: list[Array], slots: list[Slots], scalars: Array
-) -> list[tuple[Array, Slots]]:
+    rule: Rule, params: list[Array], gradients: list[Array], slots: list[Array], scalars: Array
+) -> tuple[list[Array], list[Array]]:
+    """Return the new parameters and slots. The slots of one parameter lie next to each other."""
     numbers = tuple(scalars.astype(jnp.promote_types(params[0].dtype, "float32")))
     # optax's AMSGrad and momentum differ from torch's, and it rounds beta in half precision.
     uses_optax = isinstance(rule, AdamRule) and not rule.amsgrad and params[0].itemsize >= 4
     apply = functools.partial(_adam, rule) if uses_optax else functools.partial(Updater(ARRAYS).apply, rule)
-    return [apply(*parts, numbers) for parts in zip(params, gradients, slots)]
+    held = iter(slots)
+    results = [
+        apply(param, gradient, {name: next(held) for name in rule.slots}, numbers)
+        for param, gradient in zip(params, gradients)
+    ]
+    return [param for param, _ in results], [new[name] for _, new in results for name in rule.slots]
 
 
 def _adam(rule: Any, param: Array, gradient: Array, slots: Slots, scalars: Any) -> tuple[Array, Slots]:
@@ -50,37 +60,26 @@ class JaxUpdater(Updater):
         return _Slot(ARRAYS.zeros(weight.shape, weight.dtype, weight.device), ARRAYS)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(function)  # type: ignore[no-any-return]
+        return jax.jit(function)
 
-    def update(
-        self, rule: Rule, weights: list[Weight], gradients: list[Array], states: list[State], lr: float
-    ) -> None:
-        slots = [{name: slot.read() for name, slot in state.slots.items()} for state in states]
-        scalars = np.array(rule.scalars(lr, states[0].step))
-        results: list[Any] = []
+    def prepare(self, rule: Rule, weights: list[Weight], states: list[State]) -> Update:
+        slots = [state.slots[name] for state in states for name in rule.slots]
 
-        def store() -> None:
-            for weight, state, (param, updated) in zip(weights, states, *results or [()]):
+        def update(gradients: list[Array], lr: float, step: int) -> None:
+            scalars = np.array(rule.scalars(lr, step), "float64")
+            params, arrays = _step(rule, self.values(weights), gradients, list(map(_array, slots)), scalars)
+            set_all(slots, "array", arrays)
+            for weight, param in zip(weights, params):
                 weight.bind(param)
-                for name, array in updated.items():
-                    state.slots[name].bind(array)
 
-        # The old slots are donated, so Ctrl-C must not lose the new ones. It cannot come inside `extend`.
-        try:
-            results.extend(
-                map(_step, [rule], [[weight.read() for weight in weights]], [gradients], [slots], [scalars])
-            )
-            store()
-        except KeyboardInterrupt:
-            store()
-            raise
+        return update
 
 
 class OptaxOptimizer(NativeOptimizer):
     """It sees the parameters as a flat dict, by their names."""
 
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer)
+    def __init__(self, optimizer: optax.GradientTransformation) -> None:
+        self.optimizer = optimizer
         self._state: Any = None
 
         @jax.jit
@@ -111,13 +110,18 @@ class OptaxOptimizer(NativeOptimizer):
         self._params(weights)
         return {str(index): jnp.asarray(leaf) for index, leaf in enumerate(jax.tree.leaves(self._state))}
 
-    def load(self, weights: Mapping[str, Weight], state: Mapping[str, HostArray]) -> None:
-        expected = self.state(weights)
-        self.check(state, expected)
-        self._state = jax.tree.structure(self._state).unflatten(jnp.asarray(state[name]) for name in expected)
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
+        shapes = {name: leaf.shape for name, leaf in self.state(weights).items()}
+        check_shapes(state, shapes)
+
+        def load() -> None:
+            leaves = [jnp.asarray(state[name].read()) for name in shapes]
+            self._state = jax.tree.unflatten(jax.tree.structure(self._state), leaves)
+
+        return load
 
 
-def adopt(optimizer: Any) -> NativeOptimizer | None:
+def adopt(optimizer: object) -> NativeOptimizer | None:
     return OptaxOptimizer(optimizer) if isinstance(optimizer, optax.GradientTransformation) else None
 
 

@@ -7,18 +7,18 @@ from typing import Any
 import keras
 
 from bridges.arrays.framework import Array
-from bridges.arrays.memory import HostArray
 from bridges.autodiff.weights import Weight
-from bridges.training.updater import NativeOptimizer, updater_class
+from bridges.training.natives import NativeOptimizer, Stored, check_shapes
+from bridges.training.updater import updater_class
 
 
 class KerasOptimizer(NativeOptimizer):
     def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer)
+        self.optimizer = optimizer
         self._steps: dict[tuple[Weight, ...], Callable[..., Any]] = {}
 
     def _build(self, weights: Mapping[str, Weight]) -> None:
-        if not self.optimizer.built:  # for frozen parameters too, which may thaw
+        if not self.optimizer.built:  # It is built for frozen parameters too, which may thaw.
             self.optimizer.build([_variable(weight) for weight in weights.values()])
 
     def step(self, weights: Mapping[str, Weight]) -> None:
@@ -38,11 +38,15 @@ class KerasOptimizer(NativeOptimizer):
         self._build(weights)
         return {str(index): variable for index, variable in enumerate(self.optimizer.variables)}
 
-    def load(self, weights: Mapping[str, Weight], state: Mapping[str, HostArray]) -> None:
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
         variables = self.state(weights)
-        self.check(state, variables)
-        for name, variable in variables.items():
-            variable.assign(state[name])
+        check_shapes(state, {name: variable.shape for name, variable in variables.items()})
+
+        def load() -> None:
+            for name, variable in variables.items():
+                variable.assign(state[name].read())
+
+        return load
 
 
 def _variable(weight: Weight) -> Any:
@@ -50,8 +54,15 @@ def _variable(weight: Weight) -> Any:
 
 
 def _apply(optimizer: Any, variables: list[Any], gradients: list[Array]) -> None:
+    # An optimizer with loss scaling divides what it is given, and our gradients come unscaled.
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or optimizer.loss_scale_factor is not None:
+        scale = optimizer.scale_loss(keras.ops.ones((), "float32"))
+        gradients = [
+            gradient if variable.overwrite_with_gradient else keras.ops.multiply(gradient, scale)
+            for gradient, variable in zip(gradients, variables)
+        ]
     optimizer.apply(gradients, variables)
 
 
-def adopt(optimizer: Any) -> NativeOptimizer | None:
+def adopt(optimizer: object) -> NativeOptimizer | None:
     return KerasOptimizer(optimizer) if isinstance(optimizer, keras.optimizers.Optimizer) else None

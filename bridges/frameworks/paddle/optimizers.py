@@ -1,21 +1,23 @@
 """A Paddle optimizer as a stage's own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
 
 from bridges.arrays.framework import Array
-from bridges.arrays.memory import HostArray
 from bridges.autodiff.weights import Weight
-from bridges.training.updater import NativeOptimizer
+from bridges.training.natives import NativeOptimizer, Stored, check_shapes
 
 
 class PaddleOptimizer(NativeOptimizer):
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
     def step(self, weights: Mapping[str, Weight]) -> None:
         ready = [weight for weight in weights.values() if weight.gradient is not None and weight.trainable]
         for weight in ready:
-            if weight.holder.grad is None:  # only a gradient that exists can be set
+            if weight.holder.grad is None:  # Only a gradient that exists can be set.
                 with paddle.set_grad_enabled(True):
                     weight.holder.sum().backward()
             weight.holder.grad = weight.gradient
@@ -32,15 +34,21 @@ class PaddleOptimizer(NativeOptimizer):
             if key.startswith(weight.holder.name + "_")
         }
 
-    def load(self, weights: Mapping[str, Weight], state: Mapping[str, HostArray]) -> None:
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
         entries = {key: key.partition("/") for key in state}
-        self.check(state, {key: state[key] for key, (name, _, _) in entries.items() if name in weights})
-        own = {
-            f"{weights[name].holder.name}_{slot}": paddle.to_tensor(state[key])
-            for key, (name, _, slot) in entries.items()
-        }
-        self.optimizer.set_state_dict(self.optimizer.state_dict() | own)
+        check_shapes(
+            state, {key: state[key].shape for key, (name, _, _) in entries.items() if name in weights}
+        )
+
+        def load() -> None:
+            own = {
+                f"{weights[name].holder.name}_{slot}": paddle.to_tensor(state[key].read())
+                for key, (name, _, slot) in entries.items()
+            }
+            self.optimizer.set_state_dict(self.optimizer.state_dict() | own)
+
+        return load
 
 
-def adopt(optimizer: Any) -> NativeOptimizer | None:
+def adopt(optimizer: object) -> NativeOptimizer | None:
     return PaddleOptimizer(optimizer) if isinstance(optimizer, paddle.optimizer.Optimizer) else None

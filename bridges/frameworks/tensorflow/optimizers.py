@@ -18,13 +18,13 @@ from bridges.frameworks.tensorflow.functions import Graph
 from bridges.frameworks.tensorflow.weights import TensorFlowWeight
 from bridges.models.traces import remembered
 from bridges.training.rules import AdamRule, Rule, descent_gradient
-from bridges.training.updater import State, Updater
+from bridges.training.updater import State, Update, Updater
 
 
 class TensorFlowUpdater(Updater):
     def __init__(self, arrays: Arrays) -> None:
         super().__init__(arrays)
-        self._traces: dict[Hashable, Graph] = {}
+        self._updates: dict[Hashable, Graph] = {}
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         graphs: dict[Hashable, Graph] = {}
@@ -52,20 +52,24 @@ class TensorFlowUpdater(Updater):
         with tf.device(device_name(weight.device)):
             return TensorFlowWeight(tf.Variable(tf.zeros(weight.shape, weight.holder.dtype), trainable=False))
 
-    def update(
-        self, rule: Rule, weights: list[Weight], gradients: list[Array], states: list[State], lr: float
-    ) -> None:
-        scalars = from_host(np.array(rule.scalars(lr, states[0].step)), ARRAYS, "cpu")
+    def placements(self, weights: list[Weight]) -> None:
+        """A variable never leaves its device or dtype."""
 
-        def step(scalars: Array, *gradients: Array) -> None:
+    def prepare(self, rule: Rule, weights: list[Weight], states: list[State]) -> Update:
+        def traced(scalars: Array, *gradients: Array) -> None:
             numbers = tf.unstack(tf.cast(scalars, self.widened(gradients[0]).dtype))
             for weight, gradient, state in zip(weights, gradients, states):
                 slots = {name: slot.holder for name, slot in state.slots.items()}
                 _update(self, rule, weight.holder, gradient, slots, numbers)
 
-        arguments = [scalars, *gradients]
-        specs = map(tf.TensorSpec.from_tensor, arguments)
-        remembered(self._traces, tuple(states), lambda: Graph(step, list(specs), may_fail=False))(arguments)
+        specs = [tf.TensorSpec([len(rule.scalars(0, 1))], tf.float64)]
+        specs += [tf.TensorSpec(weight.shape, weight.holder.dtype) for weight in weights]
+        graph = remembered(self._updates, tuple(states), lambda: Graph(traced, specs, may_fail=False))
+
+        def update(gradients: list[Array], lr: float, step: int) -> None:
+            graph([from_host(np.array(rule.scalars(lr, step), "float64"), ARRAYS, "cpu"), *gradients])
+
+        return update
 
 
 def _update(
@@ -98,7 +102,7 @@ def _update(
         slots[name].assign(value)
 
 
-def adopt(optimizer: Any) -> None:
+def adopt(optimizer: object) -> None:
     return None
 
 

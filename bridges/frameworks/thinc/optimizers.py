@@ -1,15 +1,14 @@
 """A Thinc optimizer as a stage's own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import thinc.api
 
 from bridges.arrays.framework import Array
-from bridges.arrays.memory import HostArray
 from bridges.autodiff.weights import Weight
-from bridges.training.updater import NativeOptimizer
+from bridges.training.natives import NativeOptimizer, Stored, check_shapes
 
 _TABLES = ("mom1", "mom2", "averages", "nr_update", "last_seen")
 
@@ -19,6 +18,9 @@ def _key(weight: Any) -> tuple[int, str]:
 
 
 class ThincOptimizer(NativeOptimizer):
+    def __init__(self, optimizer: thinc.api.Optimizer) -> None:
+        self.optimizer = optimizer
+
     def step(self, weights: Mapping[str, Weight]) -> None:
         for weight in weights.values():
             if weight.gradient is not None:
@@ -32,16 +34,20 @@ class ThincOptimizer(NativeOptimizer):
             if (held := (getattr(self.optimizer, table) or {}).get(_key(weight))) is not None
         }
 
-    def load(self, weights: Mapping[str, Weight], state: Mapping[str, HostArray]) -> None:
-        known = {f"{table}/{name}" for table in _TABLES for name in weights}
-        self.check(state, {key: array for key, array in state.items() if key in known})
-        for key, array in state.items():
-            table, _, name = key.partition("/")
-            if (entries := getattr(self.optimizer, table)) is not None:
-                entries[_key(weights[name])] = (
-                    weights[name].arrays.xp.array(array) if array.ndim else int(array)
-                )
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
+        known = {f"{table}/{name}": (table, weight) for table in _TABLES for name, weight in weights.items()}
+        check_shapes(state, {key: stored.shape for key, stored in state.items() if key in known})
+
+        def load() -> None:
+            for key, (table, weight) in known.items():
+                if (entries := getattr(self.optimizer, table)) is not None:
+                    entries.pop(_key(weight), None)
+                    if key in state:
+                        array = state[key].read()
+                        entries[_key(weight)] = weight.arrays.xp.asarray(array) if array.ndim else int(array)
+
+        return load
 
 
-def adopt(optimizer: Any) -> NativeOptimizer | None:
+def adopt(optimizer: object) -> NativeOptimizer | None:
     return ThincOptimizer(optimizer) if isinstance(optimizer, thinc.api.Optimizer) else None

@@ -67,3 +67,14 @@ def needed_inputs(ctx: Any, inputs: Sequence[Any]) -> tuple[bool, ...]:
 
 # The kernel under `torch.optim.adam.adam(fused=True)`, which is the public route and takes three times as long.
 fused_adam = {False: getattr(torch, "_fused_adam_", None), True: getattr(torch, "_fused_adamw_", None)}
+
+
+def has_state_dict_hooks(module: torch.nn.Module) -> bool:
+    """Tell whether a hook takes part in the module's `state_dict` or `load_state_dict`. If unknown, say yes."""
+    tables = (
+        "_state_dict_hooks",
+        "_state_dict_pre_hooks",
+        "_load_state_dict_pre_hooks",
+        "_load_state_dict_post_hooks",
+    )
+    return any([getattr(module, table, True) for table in tables])  # noqa: C419

@@ -1,28 +1,33 @@
 """torch's own optimizers, through their functional form, which does not load the compiler stack."""
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from bridges.arrays.convert import to_torch
 from bridges.arrays.framework import Array
-from bridges.arrays.memory import HostArray
 from bridges.autodiff.weights import Box, Weight
 from bridges.errors import CheckpointError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
+from bridges.training.natives import NativeOptimizer, Stored
 from bridges.training.rules import AdamRule, Rule, SGDRule
-from bridges.training.updater import NativeOptimizer, State, Updater
+from bridges.training.updater import State, Update, Updater, set_all
+
+_holder, _grad = attrgetter("holder"), attrgetter("holder.grad")
 
 
 class _Slot(Box):
     def write(self, array: Array) -> None:
-        self.array.copy_(array)  # keeps the parameter's layout
+        self.array.copy_(array)  # This keeps the parameter's layout.
 
 
 class TorchUpdater(Updater):
@@ -32,86 +37,105 @@ class TorchUpdater(Updater):
         with torch.inference_mode(False):
             return _Slot(torch.zeros_like(weight.read()), ARRAYS)
 
-    def update(
-        self, rule: Rule, weights: list[Weight], gradients: list[Array], states: list[State], lr: float
-    ) -> None:
-        params = [weight.holder for weight in weights]
-        slots = [[state.slots[name].array for state in states] for name in rule.slots]  # type: ignore[attr-defined]
+    def values(self, weights: list[Weight]) -> list[Tensor]:
+        return list(map(Tensor.detach, map(_holder, weights)))
+
+    def gradients(self, weights: list[Weight]) -> list[Tensor]:
+        return [gradient.to_dense() if gradient.is_sparse else gradient for gradient in map(_grad, weights)]
+
+    def set_gradients(self, weights: list[Weight], gradients: Iterable[Tensor | None]) -> None:
+        set_all(map(_holder, weights), "grad", gradients)
+
+    def prepare(self, rule: Rule, weights: list[Weight], states: list[State]) -> Update:
+        params = list(map(_holder, weights))
+        slots = [[state.slots[name].read() for state in states] for name in rule.slots]
+        if isinstance(rule, AdamRule):
+            return functools.partial(_adam, rule, params, slots)
+        return functools.partial(_sgd, rule, params, slots)
+
+    def norm(self, gradients: list[Tensor]) -> float:
+        return float(torch.nn.utils.get_total_norm([g.float() if g.itemsize < 4 else g for g in gradients]))
+
+    def scaled(self, gradients: list[Tensor], factor: float) -> list[Tensor]:
+        return [gradient * factor for gradient in gradients]
+
+    def averaged(self, averages: list[Tensor], values: list[Tensor], share: float) -> list[Tensor]:
+        return [average.lerp(value.to(average.dtype), share) for average, value in zip(averages, values)]
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.to(getattr(torch, dtype))
+
+
+def _adam(
+    rule: AdamRule,
+    params: list[Tensor],
+    slots: list[list[Tensor]],
+    gradients: list[Tensor],
+    lr: float,
+    step: int,
+) -> None:
+    fused = _can_fuse(params, gradients, slots[0])
+    (beta1, beta2), decoupled = rule.betas, bool(rule.decoupled_decay)
+    tensors = params, gradients, slots[0], slots[1], slots[2] if rule.amsgrad else []
+    options: dict[str, Any] = {
+        "lr": lr,
+        "beta1": beta1,
+        "beta2": beta2,
+        "eps": rule.eps,
+        "amsgrad": rule.amsgrad,
+    }
+    options |= {"weight_decay": rule.weight_decay or rule.decoupled_decay, "maximize": rule.maximize}
+    count = torch.full((), step, dtype=torch.float32, device=params[0].device if fused else "cpu")
+    if fused and (kernel := internals.fused_adam[decoupled]):
+        kernel(*tensors, [count] * len(params), **options)
+    else:
+        options |= {"has_complex": params[0].is_complex(), "decoupled_weight_decay": decoupled}
         with torch.no_grad():
-            if isinstance(rule, AdamRule):
-                self._adam(rule, params, gradients, slots, states, lr)
-            else:
-                self._sgd(rule, params, gradients, slots, states, lr)
-        torch.autograd.graph.increment_version(params)
+            adam(*tensors, [count - 1 for _ in params], fused=fused, foreach=False, **options)
+    torch.autograd.graph.increment_version(params)
 
-    def _adam(
-        self,
-        rule: AdamRule,
-        params: list[Array],
-        gradients: list[Array],
-        slots: list[list[Array]],
-        states: list[State],
-        lr: float,
-    ) -> None:
-        fused = _can_fuse(params, gradients, slots[0])
-        (beta1, beta2), decoupled = rule.betas, bool(rule.decoupled_decay)
-        tensors = params, gradients, slots[0], slots[1], slots[2] if rule.amsgrad else []
-        options = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": rule.eps, "amsgrad": rule.amsgrad}
-        options |= {"weight_decay": rule.weight_decay or rule.decoupled_decay, "maximize": rule.maximize}
-        device = params[0].device if fused else "cpu"
-        step = torch.full((), states[0].step, dtype=torch.float32, device=device)
-        if fused and (kernel := internals.fused_adam[decoupled]):
-            kernel(*tensors, [step] * len(params), **options)
-            return
-        adam(
-            *tensors,
-            [step - 1 for _ in params],
-            fused=fused,
-            foreach=False,
-            has_complex=params[0].is_complex(),
-            decoupled_weight_decay=decoupled,
-            **options,
-        )
 
-    def _sgd(
-        self,
-        rule: SGDRule,
-        params: list[Array],
-        gradients: list[Array],
-        slots: list[list[Array]],
-        states: list[State],
-        lr: float,
-    ) -> None:
-        fused = params[0].itemsize >= 4 and _can_fuse(params, gradients, *slots)
+def _sgd(
+    rule: SGDRule,
+    params: list[Tensor],
+    slots: list[list[Tensor]],
+    gradients: list[Tensor],
+    lr: float,
+    step: int,
+) -> None:
+    fused = params[0].itemsize >= 4 and _can_fuse(params, gradients, *slots)
+    buffers: list[Tensor | None] = [*slots[0]] if slots else [None] * len(params)
+    with torch.no_grad():
         sgd(
             params,
             gradients,
-            slots[0] if slots else [None] * len(params),
+            buffers,
             fused=fused,
             foreach=not fused,
             weight_decay=rule.weight_decay,
             momentum=rule.momentum,
             lr=lr,
-            dampening=rule.dampening if states[0].step > 1 else 0.0,  # the buffer starts as the gradient
+            dampening=rule.dampening if step > 1 else 0.0,  # The buffer starts as the gradient.
             nesterov=rule.nesterov,
             maximize=rule.maximize,
         )
-
-    def norm(self, gradients: list[Array]) -> float:
-        return float(torch.nn.utils.get_total_norm([g.float() if g.itemsize < 4 else g for g in gradients]))
-
-    def averaged(self, averages: list[Array], values: list[Array], share: float) -> list[Array]:
-        return [average.lerp(value, share) for average, value in zip(averages, values)]
+    torch.autograd.graph.increment_version(params)
 
 
-def _can_fuse(params: list[Array], *others: list[Array]) -> bool:
+def _can_fuse(params: list[Tensor], *others: list[Tensor]) -> bool:
     """The fused kernels walk all tensors in memory order."""
-    layout = list(map(torch.Tensor.stride, params))
-    return params[0].is_floating_point() and all(list(map(torch.Tensor.stride, x)) == layout for x in others)
+    layout = list(map(Tensor.stride, params))
+    for tensors in others:
+        if list(map(Tensor.stride, tensors)) != layout:
+            return False
+    return params[0].is_floating_point()
 
 
 class TorchOptimizer(NativeOptimizer):
     knows_its_parameters = True
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer = optimizer
 
     def step(self, weights: Mapping[str, Weight]) -> None:
         self.optimizer.step()
@@ -127,26 +151,24 @@ class TorchOptimizer(NativeOptimizer):
         text = json.dumps([type(self.optimizer).__name__, saved["param_groups"]], default=float)
         return entries | {"groups": np.frombuffer(text.encode(), "uint8")}
 
-    def load(self, weights: Mapping[str, Weight], state: Mapping[str, HostArray]) -> None:
-        kind, groups = json.loads(state["groups"].tobytes()) if "groups" in state else (None, [])
-        own = self.optimizer.state_dict()["param_groups"]
-        if kind != type(self.optimizer).__name__ or [g["params"] for g in groups] != [
-            g["params"] for g in own
-        ]:
-            raise CheckpointError(
-                f"the entry 'groups' is not that of this stage's {type(self.optimizer).__name__}"
-            )
-        slots: dict[int, dict[str, Any]] = {}
-        for key in state.keys() - {"groups"}:
-            index, _, name = key.partition("/")
-            is_number = state[key].shape == () and state[key].dtype == "int64"
-            slots.setdefault(int(index), {})[name] = (
-                state[key].item() if is_number else to_torch(state[key], copy=True)
-            )
-        self.optimizer.load_state_dict({"state": slots, "param_groups": groups})
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
+        kind, groups = json.loads(state["groups"].read().tobytes()) if "groups" in state else (None, [])
+        name, own = type(self.optimizer).__name__, self.optimizer.state_dict()["param_groups"]
+        if kind != name or [group["params"] for group in groups] != [group["params"] for group in own]:
+            raise CheckpointError(f"the entry 'groups' is not that of this stage's {name}")
+
+        def load() -> None:
+            slots: dict[int, dict[str, object]] = {}
+            for key in state.keys() - {"groups"}:
+                (index, _, slot), array = key.partition("/"), state[key].read()
+                is_number = array.shape == () and array.dtype == "int64"
+                slots.setdefault(int(index), {})[slot] = array.item() if is_number else to_torch(array)
+            self.optimizer.load_state_dict({"state": slots, "param_groups": groups})
+
+        return load
 
 
-def adopt(optimizer: Any) -> NativeOptimizer | None:
+def adopt(optimizer: object) -> NativeOptimizer | None:
     return TorchOptimizer(optimizer) if isinstance(optimizer, torch.optim.Optimizer) else None
 
 
