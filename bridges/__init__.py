@@ -11,6 +11,7 @@ from bridges.arrays.gpu import gpu_available, share_gpu_memory
 from bridges.arrays.memory import empty
 from bridges.arrays.registry import Framework, register_framework
 from bridges.arrays.registry import framework_named as _framework_named
+from bridges.arrays.sequences import Padded, Ragged
 from bridges.arrays.transfers import Transfer, TransferLog, record_transfers
 from bridges.errors import (
     ArgumentError,
@@ -37,7 +38,6 @@ from bridges.pipelines.combinators import chain, frozen, select, unpack, with_cp
 from bridges.pipelines.custom import custom
 from bridges.pipelines.padding import with_padded
 from bridges.pipelines.profile import profile
-from bridges.pipelines.sequences import Padded, Ragged
 from bridges.training.checkpoints import load, save
 from bridges.training.optimizers import SGD, Adam, AdamW
 

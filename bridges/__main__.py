@@ -5,13 +5,14 @@ Every check runs in a process of its own, so that a crash is a line in the repor
 
 import importlib.util
 import itertools
+import os
 import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from bridges.arrays.registry import all_frameworks
-from bridges.clashes import installed_versions, known_clashes
+from bridges.clashes import gpu_advice, installed_versions, known_clashes
 from bridges.text import format_table
 
 _DESCRIBE = """
@@ -37,7 +38,7 @@ print("ok")
 
 
 def _run(code: str, *arguments: str) -> str:
-    """The last line that the code prints, or "failed" and why."""
+    """Return the last line that the code prints, or "failed" and why."""
     try:
         done = subprocess.run(
             [sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=300
@@ -73,7 +74,8 @@ def main() -> int:
         ]
         results = list(pool.map(lambda pair: _run(_CROSS, *pair), pairs))
     rows = [(f"{a} <-> {b}", " ".join(devices), result) for (a, b, *devices), result in zip(pairs, results)]
-    print("", format_table(("pair", "devices", "result"), rows), *known_clashes(versions), sep="\n")
+    advice = known_clashes(versions) + gpu_advice(found, os.environ.get("XLA_FLAGS", ""))
+    print("", format_table(("pair", "devices", "result"), rows), *advice, sep="\n")
     return int(any(line.startswith("failed") for line in (*described.values(), *results)))
 
 

@@ -1,15 +1,18 @@
 """`convert` and the `to_*` functions."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from bridges.arrays import trees
-from bridges.arrays.crossing import cross
+from bridges.arrays.crossing import Request, keep_dtype
+from bridges.arrays.datasets import ConvertedBatches, dataset_owner
 from bridges.arrays.devices import choose_device, parse_device
-from bridges.arrays.dtypes import parse_dtype
+from bridges.arrays.dtypes import DType, kind_of, parse_dtype
 from bridges.arrays.framework import Arrays
-from bridges.arrays.registry import arrays_named, arrays_of, resolve
+from bridges.arrays.registry import arrays_named, arrays_of
 from bridges.arrays.routes import Route, copy_if_needed, no_route, route_between
+from bridges.arrays.special import cross_any, place_of
 from bridges.arrays.transfers import open_logs
 from bridges.errors import ArgumentError, BridgesError
 
@@ -18,7 +21,7 @@ _NO_ARRAYS = frozenset([str, int, float, bool, type(None)])
 
 @functools.cache
 def routes_to(target: str) -> dict[type, Route]:
-    """The routes found so far, by the type of the source array."""
+    """Return the routes found so far, by the type of the source array."""
     return {}
 
 
@@ -26,7 +29,9 @@ def convert(x: Any, target: Any, *, copy: bool | None = None, device: Any = None
     """Convert an array, or every array in a nesting, to another framework.
 
     A shared result is a view: whoever holds that memory sees a write to it. Results carry no autograd
-    history. Containers keep their type and order, and leaves that are no arrays pass through.
+    history. Containers keep their type and order, and leaves that are no arrays pass through. Sparse
+    arrays stay sparse, ragged ones become a `Ragged`, and text stays text. A dataset, a data loader
+    or an iterator gives one that converts each batch as it is read.
 
     Args:
         target: A framework's name, or an array, which stands for its framework and device.
@@ -34,67 +39,95 @@ def convert(x: Any, target: Any, *, copy: bool | None = None, device: Any = None
             `CopyRequiredError`. True always gives independent memory.
         device: "cpu", "cuda", "cuda:1", "mps" or a framework's device object. By default data stays
             on its device if the target can live there.
-        dtype: The dtype of every result. A value that does not fit it raises `OutOfRangeError`.
+        dtype: The dtype of the result. In a nesting it reaches only the arrays of its own kind, so a
+            float dtype leaves token ids and masks alone. A value that does not fit raises `OutOfRangeError`.
     """
     if isinstance(target, str):
         if copy is None and device is None and dtype is None and not open_logs and target in _CONVERTERS:
             return _CONVERTERS[target](x)
-        return _convert(x, arrays_named(target), copy, device, dtype)
+        return _convert(x, _request(arrays_named(target), copy, device, dtype, x))
     arrays = arrays_of(target)
     if arrays is None:
         raise ArgumentError(
             f"the target must be a framework's name, such as 'torch', or an array; got {type(target).__name__}"
         )
-    example, arrays = resolve(target, arrays)
-    return _convert(x, arrays, copy, arrays.device(example) if device is None else device, dtype)
+    arrays, home = place_of(target, arrays)
+    return _convert(x, _request(arrays, copy, home if device is None else device, dtype, x))
 
 
-def _convert(x: Any, target: Arrays, copy: bool | None, device: Any, dtype: Any) -> Any:
+def _request(target: Arrays, copy: bool | None, device: object, dtype: object, x: object) -> Request:
     if copy not in (None, True, False):
         raise ArgumentError(f"copy must be None, True or False, not {copy!r}")
-    if device is not None:
-        device = parse_device(device)
-        choose_device(target, device, "cpu")
+    parsed = None if device is None else parse_device(device)
+    if parsed is not None:
+        choose_device(target, parsed, "cpu")
+    is_lone = arrays_of(x) is not None
+    cast = keep_dtype
     if dtype is not None:
-        dtype = parse_dtype(dtype)
-    is_plain = device is None and dtype is None and not open_logs
-    route_for = (routes_to(target.name) if is_plain and not copy else {}).get
-    if arrays_of(x) is not None:
-        shared = route_for(type(x), no_route)(x)
-        return _convert_leaf(x, target, copy, device, dtype) if shared is None else shared
+        cast = functools.partial(_cast_any if is_lone else _cast_own_kind, parse_dtype(dtype))  # type: ignore[assignment]
+    return Request(target, parsed, cast, "copy=True" if copy else None, copy is None or bool(copy), is_lone)
+
+
+def _cast_any(asked: DType, dtype: DType) -> DType:
+    return asked
+
+
+def _cast_own_kind(asked: DType, dtype: DType) -> DType | None:
+    return asked if kind_of(asked) == kind_of(dtype) else None
+
+
+def _is_plain(request: Request) -> bool:
+    """Tell whether the shortcuts apply, which neither move, cast nor log."""
+    return request.device is None and request.cast is keep_dtype and not open_logs
+
+
+def _convert(x: object, request: Request) -> object:
+    if request.is_lone:
+        return _convert_leaf(x, request)
+    if isinstance(x, Iterator):
+        return map(functools.partial(_convert_nesting, request), x)
+    return _convert_nesting(request, x)
+
+
+def _convert_nesting(request: Request, x: object) -> object:
+    route_for = (routes_to(request.target.name) if _is_plain(request) and not request.reason else {}).get
     leaves, structure = trees.flatten(x)
-    converted = []
+    converted: list[object] = []
     try:
         for leaf in leaves:
-            result = route_for(type(leaf), no_route)(leaf)
-            if result is None:
-                result = (
-                    leaf if type(leaf) in _NO_ARRAYS else _convert_leaf(leaf, target, copy, device, dtype)
-                )
-            converted.append(result)
+            if type(leaf) not in _NO_ARRAYS:
+                shared = route_for(type(leaf), no_route)(leaf)
+                leaf = _convert_leaf(leaf, request) if shared is None else shared
+            converted.append(leaf)
     except BridgesError as error:
         error.locate(trees.path(structure, len(converted), "x"))
         raise
     return structure.unflatten(converted)
 
 
-def _convert_leaf(leaf: Any, target: Arrays, copy: bool | None, device: Any, dtype: Any) -> Any:
-    """For what no route has shared."""
-    source = arrays_of(leaf)
+def _convert_leaf(leaf: object, request: Request) -> object:
+    source, target = arrays_of(leaf), request.target
     if source is None:
+        return _convert_dataset(leaf, request)
+    if _is_plain(request):
+        routes = routes_to(target.name)
+        if type(leaf) not in routes:
+            routes[type(leaf)] = route_between(type(leaf), source, target)  # type: ignore[arg-type]
+        result = None if request.reason else routes[type(leaf)](leaf)
+        if result is None and request.may_copy:
+            result = copy_if_needed(leaf, source, target, request.reason is not None)
+        if result is not None:
+            return result
+    return cross_any(leaf, source, request)
+
+
+def _convert_dataset(leaf: object, request: Request) -> object:
+    owner = dataset_owner(type(leaf))  # type: ignore[arg-type]
+    if owner is None and not isinstance(leaf, ConvertedBatches):
         return leaf
-    routes = routes_to(target.name)
-    if type(leaf) not in routes:
-        routes[type(leaf)] = route_between(type(leaf), source, target)  # type: ignore[arg-type]
-    may_copy = copy is None or bool(copy)
-    if may_copy and device is None and dtype is None and not open_logs:
-        copied = copy_if_needed(leaf, source, target, bool(copy))
-        if copied is not None:
-            return copied
-    plain, source = resolve(leaf, source)
-    if source is target:
-        plain = source.without_history(plain)
-    return cross(plain, source, target, device, dtype, "copy=True" if copy else None, may_copy)
+    if owner is request.target and owner.has_own_batches and request[1:4] == (None, keep_dtype, None):
+        return leaf
+    return ConvertedBatches(leaf, functools.partial(_convert_nesting, request))
 
 
 class Converter(Protocol):
@@ -112,8 +145,9 @@ def _converter(target: str) -> Converter:
             route = route_for(type(x))
             if route is not None:
                 shared = route(x)
-                return _convert_leaf(x, arrays_named(target), None, None, None) if shared is None else shared
-        return _convert(x, arrays_named(target), copy, device, dtype)
+                if shared is not None:
+                    return shared
+        return _convert(x, _request(arrays_named(target), copy, device, dtype, x))
 
     to_target.__name__ = to_target.__qualname__ = f"to_{target}"
     to_target.__doc__ = f'Short for `convert(x, "{target}", ...)`.'

@@ -2,19 +2,52 @@
 
 import functools
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from bridges.arrays import dlpack, readonly, transfers
 from bridges.arrays.devices import choose_device, is_gpu
 from bridges.arrays.dtypes import STANDARD, DType, cannot_hold, check_range, is_numeric, may_overflow, named
-from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.framework import LOAN, VARIABLE, Array, Arrays
 from bridges.arrays.layouts import Layout
 from bridges.arrays.memory import HostArray, address, alias, allocate
 from bridges.arrays.ordering import share_on_gpu
+from bridges.arrays.origins import earliest_loan
 from bridges.errors import CopyRequiredError
 
 _FLOATS = named("float16 float32 float64")
+
+
+def keep_dtype(dtype: DType) -> DType | None:
+    return None
+
+
+class Request(NamedTuple):
+    """Where and how arrays of any kind are to arrive.
+
+    Attributes:
+        cast: Gives the dtype for numbers of a given dtype, or None to leave them as they are.
+        reason: Forces a copy, and says why.
+        is_lone: Whether the array is all that was given, and not a part of a batch.
+    """
+
+    target: Arrays
+    device: str | None = None
+    cast: Callable[[DType], DType | None] = keep_dtype
+    reason: str | None = None
+    may_copy: bool = True
+    is_lone: bool = False
+
+    def note_copy(self, source: Arrays, reason: str, copied: Array | None) -> None:
+        """Account for a copy that is made outside `cross`: refuse it if that was asked for, and log it."""
+        if not self.may_copy:
+            raise _copy_required(source, self.target, reason)
+        if transfers.open_logs and copied is not None:
+            nbytes, device = source.nbytes(copied), source.device(copied)
+            transfers.record(source.name, source.name, nbytes, reason, device, device, time.perf_counter())
 
 
 def cross(
@@ -62,12 +95,9 @@ def cross(
             view = source.view(x)
             reason = _host_obstacle(x, view, source, target)
         elif reason is None:
-            reason = _gpu_obstacle(x, source, target)
+            reason = _gpu_obstacle(x, source, target, here)
     if reason is not None and not may_copy:
-        raise CopyRequiredError(
-            f"{target.name} cannot share this {source.name} array: {reason}. Leave copy= out to allow "
-            "one copy; memory from bridges.empty() can be shared with every framework"
-        )
+        raise _copy_required(source, target, reason)
     must_check = checked and want != have and may_overflow(have, want) and not is_empty
     # NumPy reports the overflow of a float as it casts, which saves two passes over the data.
     cast_checks = must_check and here == "cpu" and {have, want} <= _FLOATS and not source.export_obstacle(x)
@@ -87,8 +117,24 @@ def cross(
     else:
         result = _from_host(_host_copy(x, source, want, cast_checks), target, there, uploads)
     if transfers.open_logs:
+        there = target.device(result)  # TensorFlow keeps some dtypes on the host, whatever it is asked.
         transfers.record(source.name, target.name, target.nbytes(result), reason, here, there, started)
     return result
+
+
+def from_host(values: npt.ArrayLike, arrays: Arrays, device: str) -> Array:
+    """Return an array of our own making, such as an index. It is no crossing of the user's, and is not logged."""
+    values = np.asarray(values)
+    host = allocate(values.shape, arrays.narrowed(values.dtype))
+    host[...] = values
+    return _from_host(host, arrays, device, device != "cpu")
+
+
+def _copy_required(source: Arrays, target: Arrays, reason: str) -> CopyRequiredError:
+    return CopyRequiredError(
+        f"{target.name} cannot share this {source.name} array: {reason}. Leave copy= out to allow "
+        "one copy; memory from bridges.empty() can be shared with every framework"
+    )
 
 
 @functools.lru_cache(256)  # naming a dtype is slow
@@ -115,13 +161,17 @@ def is_read_only(x: Array, view: HostArray, source: Arrays) -> bool:
 
 def _host_obstacle(x: Array, view: HostArray, source: Arrays, target: Arrays) -> str | None:
     if target.mutable and not target.has_read_only and is_read_only(x, view, source):
-        return (
-            "read-only memory" if source.mutable else "memory that is read-only or that its framework caches"
-        )
+        return "read-only memory" if source.mutable else _protected(x, source)
     strides = None if view.flags.c_contiguous else view.strides
     return Layout(address(view), view.shape, strides, view.itemsize).obstacle(
         target.strides, target.alignment
     )
+
+
+def _protected(x: Array, source: Arrays) -> str:
+    if VARIABLE in source.notes(x):
+        return "a variable's memory, which other variables may share"
+    return "memory that is read-only or that its framework caches"
 
 
 def _share_on_host(x: Array, view: HostArray, source: Arrays, target: Arrays) -> Array:
@@ -129,10 +179,13 @@ def _share_on_host(x: Array, view: HostArray, source: Arrays, target: Arrays) ->
         return target.share(view)
     read_only = is_read_only(x, view, source)
     # An axis of length 1 may have any stride, and the frameworks refuse some.
-    loan = alias(view.squeeze(), writable=True).reshape(view.shape)
+    earliest = earliest_loan(view)
+    loan = alias(view.squeeze(), writable=True, owner=earliest).reshape(view.shape)
     if read_only:
         readonly.protect(loan)
-    return target.share(loan)
+    shared = target.share(loan)
+    target.notes(shared)[LOAN] = loan if earliest is None else earliest
+    return shared
 
 
 def _host_copy(x: Array, source: Arrays, dtype: DType, checked: bool = False) -> HostArray:
@@ -161,21 +214,38 @@ def _is_compact(x: Array, source: Arrays) -> bool:
     return flags.c_contiguous and flags.aligned
 
 
-def _gpu_obstacle(x: Array, source: Arrays, target: Arrays) -> str | None:
+def _gpu_obstacle(x: Array, source: Arrays, target: Arrays, device: str) -> str | None:
     if target.mutable and source.is_cached(x):
-        return "memory that its framework caches"
-    return dlpack.layout_of(source.capsule(x)).obstacle(target.strides, target.device_alignment)
+        return _protected(x, source)
+    return _gpu_layout_obstacle(x, source, target, device)
+
+
+def _gpu_layout_obstacle(x: Array, source: Arrays, target: Arrays, device: str) -> str | None:
+    # A framework that hides its stream blocks the host in an export that names no other.
+    stream = dlpack.DEFAULT_STREAM if source.stream(device) is None else None
+    return dlpack.layout_of(source.capsule(x, stream)).obstacle(target.strides, target.device_alignment)
 
 
 def _between_gpus(
     x: Array, source: Arrays, target: Arrays, here: str, there: str, dtype: DType, copy: bool
 ) -> Array:
     if not copy:
-        return share_on_gpu(x, source, target, there)
-    if source.holds(dtype) and source.narrowed(dtype) == dtype and source.reaches(there):
-        copied = source.duplicate(x, dtype, there)
-        return copied if source is target else share_on_gpu(copied, source, target, there)
+        shared = share_on_gpu(x, source, target, there)
+        return target.mark_variable(shared) if source.is_cached(x) else shared
     have = source.dtype(x)
-    if target.holds(have) and target.narrowed(have) == have and target.reaches(here):
-        return target.duplicate(cross(x, source, target), dtype, there)
+    if source.copies_on_gpu(dtype) and source.reaches(there):
+        copied = source.duplicate(x, dtype, there)
+        # An operation with no GPU kernel runs on the host, so the copy is asked where it is.
+        if source.device(copied) == there:
+            return copied if source is target else share_on_gpu(copied, source, target, there)
+    if (
+        source is not target
+        and target.imports_unchanged(have)
+        and target.copies_on_gpu(dtype)
+        and target.reaches(here)
+    ):
+        has_obstacle = source.export_obstacle(x) or _gpu_layout_obstacle(x, source, target, here)
+        shareable = source.duplicate(x, have, here) if has_obstacle else x
+        if source.device(shareable) == here:
+            return target.duplicate(share_on_gpu(shareable, source, target, here), dtype, there)
     return target.upload(_host_copy(x, source, dtype), there)

@@ -5,7 +5,8 @@ rewritten here. Its deleter stays in place, so no Python callback runs on a fram
 """
 
 import ctypes
-from typing import Any
+import math
+from typing import Protocol, TypeAlias
 
 from bridges.arrays.dtypes import FLOAT8_NAMES, STANDARD, DType, dtype_named
 from bridges.arrays.layouts import Layout
@@ -13,6 +14,15 @@ from bridges.arrays.memory import HostArray, allocate, array_at
 from bridges.errors import UnsupportedArrayError
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
+DEFAULT_STREAM = 1
+
+Capsule: TypeAlias = object  # Python gives the class of capsules no name before 3.13.
+
+
+class Producer(Protocol):
+    def __dlpack__(self, *, stream: int | None = None) -> Capsule: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
 
 _KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _TYPES = {dtype.name: (_KIND_CODES[dtype.kind], dtype.itemsize * 8) for dtype in STANDARD}
@@ -35,7 +45,7 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_Bytes = ctypes.c_char * ctypes.sizeof(_Tensor)
+_TENSOR_SIZE = ctypes.sizeof(_Tensor)
 
 # A prototype of our own leaves the shared `ctypes.pythonapi` function as others set it up.
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
@@ -43,11 +53,11 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def _tensor(capsule: Any) -> _Tensor:
+def _tensor(capsule: Capsule) -> _Tensor:
     return _Tensor.from_address(_pointer(capsule, b"dltensor"))
 
 
-def _dtype_of(capsule: Any) -> DType:
+def dtype_of(capsule: Capsule) -> DType:
     tensor = _tensor(capsule)
     if (tensor.code, tensor.bits) not in _NAMES or tensor.lanes != 1:
         raise UnsupportedArrayError(
@@ -56,28 +66,33 @@ def _dtype_of(capsule: Any) -> DType:
     return dtype_named(_NAMES[tensor.code, tensor.bits])
 
 
-def start_of(capsule: Any) -> int:
+def start_of(capsule: Capsule) -> int:
     tensor = _tensor(capsule)
     return int(tensor.data + tensor.byte_offset)
 
 
-def layout_of(capsule: Any) -> Layout:
+def nbytes_of(capsule: Capsule) -> int:
+    tensor = _tensor(capsule)
+    return int(math.prod(tensor.shape[: tensor.ndim]) * tensor.bits // 8)
+
+
+def layout_of(capsule: Capsule) -> Layout:
     tensor = _tensor(capsule)
     itemsize, ndim = tensor.bits // 8, tensor.ndim
     strides = tuple(step * itemsize for step in tensor.strides[:ndim]) if tensor.strides else None
     return Layout(tensor.data + tensor.byte_offset, tuple(tensor.shape[:ndim]), strides, itemsize)
 
 
-def host_view(capsule: Any, writable: bool) -> HostArray:
-    """A view of a capsule's host memory. The capsule stays unconsumed and frees it in the end."""
+def host_view(capsule: Capsule, writable: bool, exporter: object = None) -> HostArray:
+    """Return a view of a capsule's host memory. The capsule stays unconsumed and frees it in the end."""
     start, shape, strides, _ = layout_of(capsule)
-    dtype = _dtype_of(capsule)
+    dtype = dtype_of(capsule)
     if 0 in shape:
         return allocate(shape, dtype)
-    return array_at(start, shape, strides, dtype, capsule, writable)
+    return array_at(start, shape, strides, dtype, capsule, writable, exporter)
 
 
-def host_capsule(view: HostArray) -> Any:
+def host_capsule(view: HostArray) -> Capsule:
     if view.dtype in STANDARD:
         return view.__dlpack__()
     capsule = view.view(f"u{view.itemsize}").__dlpack__()
@@ -85,16 +100,14 @@ def host_capsule(view: HostArray) -> Any:
     return capsule
 
 
-def reissue(capsule: Any, owner: HostArray) -> Any:
-    """A capsule for the same memory, whose consumer keeps `owner` alive. `owner` must hold `capsule`."""
+def reissue(capsule: Capsule, owner: HostArray) -> Capsule:
+    """Return a capsule for the same memory, whose consumer keeps `owner` alive. `owner` must hold `capsule`."""
     issued = owner.__dlpack__()
-    _Bytes.from_address(_pointer(issued, b"dltensor")).raw = _Bytes.from_address(
-        _pointer(capsule, b"dltensor")
-    ).raw
+    ctypes.memmove(_pointer(issued, b"dltensor"), _pointer(capsule, b"dltensor"), _TENSOR_SIZE)
     return issued
 
 
-def as_device_memory(capsule: Any) -> Any:
+def as_device_memory(capsule: Capsule) -> Capsule:
     """Relabel managed memory, which kernels read like any other but most consumers refuse."""
     _tensor(capsule).device_type = CUDA
     return capsule
@@ -105,10 +118,10 @@ class Offer:
 
     __slots__ = ("capsule",)
 
-    def __init__(self, capsule: Any) -> None:
+    def __init__(self, capsule: Capsule) -> None:
         self.capsule = capsule
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, *, stream: int | None = None, **options: object) -> Capsule:
         return self.capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:

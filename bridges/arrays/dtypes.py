@@ -1,11 +1,12 @@
 """Dtypes are NumPy's everywhere inside, with `ml_dtypes` for bfloat16 and float8.
 
-`ml_dtypes` can take longer to import than NumPy, so those go by name until one is needed.
+`ml_dtypes` can take longer to import than NumPy, so its dtypes are known by name until one is needed.
 """
 
 import functools
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,14 +19,22 @@ DType: TypeAlias = np.dtype[Any]
 def dtype_named(name: str) -> DType:
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401 (it teaches NumPy the names)
+    if name in FLOAT8_NAMES and name not in np.sctypeDict:
+        raise UnsupportedArrayError(f"this release of ml_dtypes has no {name}. Upgrade it, or cast the array")
     return np.dtype(name)
+
+
+def existing(names: Iterable[str]) -> frozenset[DType]:
+    """Return those of the named dtypes that the installed release of `ml_dtypes` has."""
+    dtype_named("bfloat16")
+    return frozenset(np.dtype(name) for name in names if name in np.sctypeDict)
 
 
 def named(names: str) -> frozenset[DType]:
     return frozenset(map(dtype_named, names.split()))
 
 
-FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+FLOAT32, FLOAT64, TEXT = np.dtype("float32"), np.dtype("float64"), np.dtype(str)
 # In the order in which DLPack numbers them.
 FLOAT8_NAMES = (
     *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz"),
@@ -36,6 +45,7 @@ SMALL_FLOAT_NAMES = ("bfloat16", *FLOAT8_NAMES)
 ORDINARY = named("bool int8 int16 int32 uint8 float16 float32")
 STANDARD = ORDINARY | named("int64 uint16 uint32 uint64 float64 complex64 complex128")
 
+_MISSING = ("None", "nan", "<NA>")
 _REMEDIES = {
     "U": "Turn text into numbers first, with a tokenizer for one",
     "O": "If it holds numbers, use x.astype(float); if arrays of several lengths, pass a list of them",
@@ -65,6 +75,31 @@ def is_differentiable(dtype: DType) -> bool:
 
 def is_numeric(dtype: DType) -> bool:
     return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+
+
+def is_text(array: np.ndarray[Any, Any]) -> bool:
+    """Tell whether an array holds strings. Among objects, some may be missing, as in a pandas column."""
+    if array.dtype.kind != "O":
+        return array.dtype.kind in "UST"
+    is_string = [isinstance(item, str | bytes) for item in array.flat]
+    others = (item for item, flag in zip(array.flat, is_string) if not flag)
+    return (any(is_string) or not is_string) and all(str(item) in _MISSING for item in others)
+
+
+@functools.lru_cache(256)
+def kind_of(dtype: DType) -> str:
+    """Return "b", "i", "f" or "c" for booleans, integers, floats and complex numbers of any width."""
+    if not is_numeric(dtype):
+        return dtype.kind
+    return "i" if "int" in dtype.name else "f" if "float" in dtype.name else dtype.kind
+
+
+def common_dtype(dtypes: set[DType]) -> DType:
+    """Return the dtype in which arrays of these dtypes are joined. Integers never widen a float."""
+    dtypes = set(filter(is_differentiable, dtypes)) or dtypes
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    return np.result_type(*(FLOAT32 if dtype.name == "bfloat16" else dtype for dtype in dtypes))
 
 
 def cannot_hold(framework: str, dtype: DType) -> UnsupportedArrayError:

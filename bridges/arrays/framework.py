@@ -9,9 +9,13 @@ import numpy as np
 from bridges.arrays import dlpack
 from bridges.arrays.dtypes import DType
 from bridges.arrays.memory import HostArray
+from bridges.arrays.parts import Array as Array
+from bridges.arrays.parts import Parts, SparseLayout, SparseParts
 from bridges.errors import DeviceError, UnsupportedArrayError
 
-Array = Any
+# The keys of an array's `notes`.
+LOAN = "_bridges_loan"  # See `origins`. An array with this key takes no shortcut that would lose it.
+VARIABLE = "_bridges_variable"  # The array is a variable's value.
 
 
 class Pool(NamedTuple):
@@ -41,6 +45,10 @@ class Arrays:
         takes_stream: Whether its import passes a CUDA stream to the producer.
         is_one_object_a_buffer: Whether two of its array objects never share memory.
         is_holder: Whether its objects only hold another framework's array, which `plain` returns.
+        sparse_layouts: The layouts that `from_sparse` takes. If there are any, "coo" is among them.
+        has_wide_coordinates: Whether the indices of the "coo" layout must be int64.
+        datasets: The base classes of its datasets and data loaders.
+        has_own_batches: Whether those always yield its own arrays.
     """
 
     name: str
@@ -57,11 +65,14 @@ class Arrays:
     takes_stream = True
     is_holder = False
     is_one_object_a_buffer = False
+    sparse_layouts: Collection[SparseLayout] = ()
+    has_wide_coordinates = False
+    datasets: tuple[type, ...] = ()
+    has_own_batches = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from bridges.arrays.registry import arrays_named  # it needs this module
-
-        return arrays_named, (self.name,)
+    def __reduce__(self) -> str:
+        """Pickle and copy the piece as the one instance that its module holds."""
+        return "ARRAYS"
 
     # Describing an array
 
@@ -72,15 +83,35 @@ class Arrays:
         return issubclass(cls, self.quick_types)
 
     def plain(self, x: Any) -> Array:
-        """`x` as a dense array with no autograd history. Raises `UnsupportedArrayError` if it is none."""
+        """Return `x` as a dense array with no autograd history, or raise `UnsupportedArrayError`."""
         return x
 
+    def held_array(self, x: object, target: "Arrays | None") -> Array:
+        """Return the array inside a holder, in the framework of `target` if the holder has a choice."""
+        return self.plain(x)
+
     def is_special(self, x: Any) -> bool:
-        """Whether this framework's own models can take `x`, although `plain` refuses it."""
+        """Tell whether this framework's own models can take `x`, although `plain` refuses it."""
         return False
 
     def without_history(self, x: Array) -> Array:
-        """A plain array that no open gradient tape follows."""
+        """Return an array with the same memory that no gradient tape follows."""
+        return x
+
+    def notes(self, x: object) -> dict[str, object]:
+        """Return a dict that lives as long as `x`, for what is known about its memory."""
+        return getattr(x, "__dict__", {})
+
+    def mark_variable(self, x: Array) -> Array:
+        """Note that `x` is a variable's value, and return it.
+
+        A framework whose arrays never change hands one buffer from variable to variable when one is
+        assigned to another, so a write to that memory could reach any of them.
+        """
+        if not self.mutable:
+            notes = self.notes(x)
+            notes[VARIABLE] = True
+            notes.setdefault(LOAN, None)
         return x
 
     def dtype(self, x: Array) -> DType:
@@ -96,46 +127,66 @@ class Arrays:
         return math.prod(map(int, x.shape)) * self.dtype(x).itemsize
 
     def narrowed(self, dtype: DType) -> DType:
-        """The dtype in which this framework stores `dtype`."""
+        """Return the dtype in which this framework stores `dtype`."""
         return dtype
 
     def holds(self, dtype: DType) -> bool:
         return dtype in self.dtypes
 
+    def imports_unchanged(self, dtype: DType) -> bool:
+        return self.holds(dtype) and self.narrowed(dtype) == dtype and dtype not in self.dtypes_without_dlpack
+
     def export_obstacle(self, x: Array) -> str | None:
-        """Why the memory of `x` does not show its values to others, if it does not."""
+        """Return why the memory of `x` does not show its values to others, if it does not."""
         return None
 
     def is_cached(self, x: Array) -> bool:
-        """Whether the framework may keep the memory of `x` for itself, so that nobody may write to it."""
-        return False
+        """Tell whether the framework may use the memory of `x` elsewhere, so that nobody may write to it."""
+        return not self.mutable and VARIABLE in self.notes(x)
 
     def clone(self, x: Array) -> Array | None:
-        """A copy in the same place, if the framework has a quicker way to one than through NumPy."""
+        """Return a copy in the same place, if the framework has a quicker way to one than through NumPy."""
         return None
 
     def is_exclusive(self, x: Array) -> bool:
-        """Whether nothing but the object `x` holds its memory. False if unknown."""
+        """Tell whether nothing but the object `x` holds its memory. False if unknown."""
         return False
+
+    # Arrays that are not one block of numbers
+
+    def take_apart(self, x: Any) -> Parts | None:
+        """Return the parts of a sparse array, a ragged one or text, and None for anything else."""
+        return None
+
+    def from_sparse(self, parts: SparseParts) -> Array:
+        """Return a sparse array over canonical parts, which are this framework's own arrays."""
+        raise NotImplementedError
+
+    def from_ragged(self, data: Array, lengths: Array) -> Array:
+        raise UnsupportedArrayError(f"{self.name} has no ragged arrays of its own. Keep the bridges.Ragged")
+
+    def from_text(self, strings: HostArray) -> Array | None:
+        """Return an array of the strings, or None if this framework cannot hold them."""
+        return None
 
     # Sharing
 
-    def capsule(self, x: Array, stream: int | None = None) -> Any:
-        """An unversioned DLPack capsule, ready to be read on `stream`. With None, the caller orders."""
+    def capsule(self, x: Array, stream: int | None = None) -> dlpack.Capsule:
+        """Return an unversioned DLPack capsule, ready to be read on `stream`. With None, the caller orders."""
         return x.__dlpack__() if stream is None else x.__dlpack__(stream=stream)
 
-    def from_dlpack(self, producer: Any) -> Array:
+    def from_dlpack(self, producer: dlpack.Producer) -> Array:
         raise NotImplementedError
 
-    def from_capsule(self, capsule: Any) -> Array:
+    def from_capsule(self, capsule: dlpack.Capsule) -> Array:
         return self.from_dlpack(dlpack.Offer(capsule))
 
     def view(self, x: Array) -> HostArray:
-        """A NumPy view of an array on the host."""
-        return dlpack.host_view(self.capsule(x), writable=self.mutable)
+        """Return a NumPy view of an array on the host."""
+        return dlpack.host_view(self.capsule(x), self.mutable, x)
 
     def share(self, view: HostArray) -> Array:
-        """An array over the memory of `view`, which is writable and has a layout that it can share."""
+        """Return an array over the memory of `view`, which is writable and has a layout that it can share."""
         return self.from_capsule(dlpack.host_capsule(view))
 
     def fill(self, out: HostArray, x: Array) -> None:
@@ -147,18 +198,22 @@ class Arrays:
     def quick_view(self, x: Any) -> HostArray | None:
         return None
 
+    def quick_loan(self, x: Any) -> HostArray | None:
+        """Return a writable view that every framework can share."""
+        return None
+
     def quick_share(self, view: HostArray) -> Array | None:
         return None
 
     def quick_copy(self, view: HostArray) -> Array | None:
-        """An independent copy of a row-major view, if there is a quicker way to one than through NumPy."""
+        """Return an independent copy of a row-major view, if there is a quicker way to one than through NumPy."""
         return None
 
-    def quick_capsule(self, x: Any, target: "Arrays") -> Any | None:
+    def quick_capsule(self, x: Any, target: "Arrays") -> dlpack.Capsule | None:
         return None
 
     def quick_gpu(self, x: Any, target: "Arrays") -> str | None:
-        """The GPU that `x` is on, if `target` can share it as it is."""
+        """Return the GPU that `x` is on, if `target` can share it as it is."""
         return None
 
     # Devices
@@ -170,30 +225,38 @@ class Arrays:
         return "cuda:0"
 
     def home(self, device: str) -> str:
-        """Where data from `device` lives in this framework."""
+        """Return where data from `device` lives in this framework."""
         return device if self.reaches(device) else "cpu"
 
     def upload(self, view: HostArray, device: str) -> Array:
-        """A copy of `view` on a device. It has been read when this returns."""
+        """Return a copy of `view` on a device. It has been read when this returns."""
         raise DeviceError(f"{self.name} cannot use {device}")
 
     def duplicate(self, x: Array, dtype: DType, device: str) -> Array:
-        """A row-major copy of a GPU array, on the same or another GPU."""
+        """Return a row-major copy of a GPU array, on the same or another GPU."""
         raise DeviceError(f"{self.name} cannot use {device}")
 
+    def copies_on_gpu(self, dtype: DType) -> bool:
+        """Tell whether `duplicate` has a GPU kernel for this dtype."""
+        return self.holds(dtype) and self.narrowed(dtype) == dtype
+
     def stream(self, device: str) -> int | None:
-        """The current CUDA stream as DLPack numbers it, or None if the framework hides it."""
+        """Return the current CUDA stream as DLPack numbers it, or None if the framework hides it."""
         return None
 
     def waiter(self, device: str) -> Callable[[], object]:
-        """A function that blocks, in any thread, until the work queued on the current stream is done.
+        """Return a function that blocks, in any thread, until the work queued on the current stream is done.
 
         Calls for one stream should give the same function, so that many loans can share one wait.
         """
         raise DeviceError(f"{self.name} cannot use {device}")
 
+    def finish(self, x: Array, device: str) -> None:
+        """Block until the values of `x` have been written."""
+        self.waiter(device)()
+
     def gpu_pool(self) -> Pool | None:
-        """This framework's GPU allocator, if others can use it."""
+        """Return this framework's GPU allocator, if others can use it."""
         return None
 
     def share_gpu(self, pool: Pool | None) -> None:
@@ -205,7 +268,7 @@ class Arrays:
         """Seed the framework's global random numbers."""
 
     def zeros(self, shape: Sequence[int], dtype: DType, device: str) -> Array:
-        """Zeros on a GPU. Those on the host come from NumPy."""
+        """Return zeros on a GPU. Those on the host come from NumPy."""
         return self.upload(np.zeros(shape, dtype), device)
 
     def take(self, x: Array, rows: Array) -> Array:

@@ -20,7 +20,7 @@ _first_byte: Callable[[Any], Any] = ctypes.c_char.from_buffer
 
 
 def empty(shape: int | Sequence[int], dtype: Any = "float32") -> HostArray:
-    """An uninitialised NumPy array, aligned so that every framework can share it."""
+    """Return an uninitialised NumPy array, aligned so that every framework can share it."""
     dims = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
     if not all(isinstance(dim, int | np.integer) and dim >= 0 for dim in dims):
         raise ArgumentError(f"a shape is made of whole numbers from 0 up, not {shape!r}")
@@ -48,16 +48,16 @@ def address(x: HostArray) -> int:
 
 
 def is_shareable(x: HostArray) -> bool:
-    """Whether `x` is writable, row-major, aligned and not empty."""
+    """Tell whether `x` is writable, row-major, aligned and not empty."""
     return x.flags.carray and x.size > 0 and not _addressof(_first_byte(x)) % ALIGNMENT
 
 
 class _Memory:
-    __slots__ = ("__array_interface__", "owner")
+    __slots__ = ("__array_interface__", "exporter", "owner")
 
-    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+    def __init__(self, interface: dict[str, object], owner: object, exporter: object) -> None:
         self.__array_interface__ = interface
-        self.owner = owner
+        self.owner, self.exporter = owner, exporter
 
 
 def array_at(
@@ -67,8 +67,12 @@ def array_at(
     dtype: DType,
     owner: object,
     writable: bool,
+    exporter: object = None,
 ) -> HostArray:
-    """An array over the memory at `start`, which keeps `owner` alive."""
+    """Return an array over the memory at `start`, which keeps `owner` alive.
+
+    If `owner` is a capsule, `exporter` is the array that it came from.
+    """
     interface = {
         "version": 3,
         "data": (start, not writable),
@@ -76,9 +80,26 @@ def array_at(
         "strides": strides,
         "typestr": f"|V{dtype.itemsize}",
     }
-    return np.asarray(_Memory(interface, owner)).view(dtype)
+    return np.asarray(_Memory(interface, owner, exporter)).view(dtype)
 
 
-def alias(x: HostArray, writable: bool) -> HostArray:
-    """The same memory with the flag set as asked. Nobody can turn a read-only alias writable."""
-    return array_at(address(x), x.shape, x.strides, x.dtype, x, writable)
+def alias(x: HostArray, writable: bool, owner: object = None) -> HostArray:
+    """Return the same memory with the flag set as asked. Nobody can turn a read-only alias writable.
+
+    The alias keeps `owner` alive in place of `x`, if one is given.
+    """
+    return array_at(address(x), x.shape, x.strides, x.dtype, x if owner is None else owner, writable)
+
+
+def holder_of(view: HostArray) -> object:
+    """Return the object outside NumPy whose memory `view` shows, or None if the memory is NumPy's own."""
+    link: object = view.base
+    while True:
+        if isinstance(link, np.ndarray):
+            link = link.base
+        elif isinstance(link, memoryview):
+            link = link.obj
+        elif isinstance(link, _Memory):
+            link = link.owner if link.exporter is None else link.exporter
+        else:
+            return link

@@ -11,13 +11,14 @@ background thread waits for the consumer's stream, and only then gives it back.
 
 import atexit
 import collections
+import contextlib
 import functools
 import queue
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -31,22 +32,26 @@ MAX_PENDING_BYTES = 2**31
 GATHERING = 0.005
 
 _Waiter = Callable[[], object]
-_ended: collections.deque[tuple[_Waiter, Any]] = collections.deque()
+_ended: collections.deque[tuple[_Waiter, dlpack.Capsule]] = collections.deque()
 _wake: queue.SimpleQueue[bool] = queue.SimpleQueue()  # it may be filled from `__del__`; False ends the thread
 _settling = threading.Lock()
 _pending_bytes = 0  # only a guide, so updates may race
 
 
 def share_on_gpu(x: Array, source: Arrays, target: Arrays, device: str) -> Array:
-    stream = source.stream(device)
-    if stream is not None and stream == target.stream(device):
+    """Return an array of `target` over the memory of `x`, which its framework has said is on `device`."""
+    stream = target.stream(device)
+    if stream is not None and stream == source.stream(device):
         return target.from_capsule(source.capsule(x))
     if not target.takes_stream:
-        source.waiter(device)()
+        source.finish(x, device)
     _start_collector()
     if _pending_bytes > MAX_PENDING_BYTES:
         settle()
-    return target.from_dlpack(_Lender(x, source, device, target.waiter(device)))
+    lender = _Lender(x, source, device, target.waiter(device))
+    if stream is None:
+        return target.from_dlpack(lender)
+    return target.from_capsule(lender.__dlpack__(stream=stream))
 
 
 def settle() -> None:
@@ -54,40 +59,41 @@ def settle() -> None:
     global _pending_bytes
     with _settling:
         loans = [_ended.popleft() for _ in range(len(_ended))]
-        for wait in {wait for wait, _ in loans}:
-            wait()
         _pending_bytes = 0
-        loans.clear()
+        # The stack runs every wait, even if one raises, and only then lets the memory go.
+        with contextlib.ExitStack() as waits:
+            waits.callback(loans.clear)
+            for wait in {wait for wait, _ in loans}:
+                waits.callback(wait)
 
 
-class _Lender(NamedTuple):
-    x: Array
-    source: Arrays
-    device: str
-    wait_for_consumer: _Waiter
+class _Lender:
+    __slots__ = ("device", "source", "wait_for_consumer", "x")
+
+    def __init__(self, x: Array, source: Arrays, device: str, wait_for_consumer: _Waiter) -> None:
+        self.x, self.source, self.device, self.wait_for_consumer = x, source, device, wait_for_consumer
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, gpu_index(self.device)
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        # To DLPack, no stream means the default stream, which is number 1.
-        capsule = self.source.capsule(self.x, stream or 1)
-        loan = _Loan(1, "uint8")
-        loan.terms = capsule, self.source.nbytes(self.x), self.wait_for_consumer
+    def __dlpack__(self, *, stream: int | None = None, **options: object) -> dlpack.Capsule:
+        capsule = self.source.capsule(self.x, stream or dlpack.DEFAULT_STREAM)
+        loan = _Loan(1, np.uint8)
+        loan.terms = capsule, self.wait_for_consumer
         return dlpack.reissue(capsule, loan)
 
 
 class _Loan(np.ndarray[Any, Any]):
     """An array only so that NumPy can export it: the consumer's deleter then drops it."""
 
-    terms: tuple[Any, int, _Waiter]
+    terms: tuple[dlpack.Capsule, _Waiter]
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         global _pending_bytes
         if is_finalizing():  # this module's names may be gone
             return
-        capsule, nbytes, wait_for_consumer = self.terms
-        _pending_bytes += nbytes
+        capsule, wait_for_consumer = self.terms
+        _pending_bytes += dlpack.nbytes_of(capsule)
         _ended.append((wait_for_consumer, capsule))
         if _wake.empty():
             _wake.put(True)
@@ -107,7 +113,9 @@ def _collect() -> None:
         time.sleep(GATHERING)
         try:
             settle()
-        except RuntimeError:  # a failed kernel; the program's own next call meets the same error
+        # A kernel has failed, and the program's own next call meets the same error. TensorFlow's
+        # errors derive straight from Exception.
+        except Exception:
             import logging  # slow to import, and rarely needed
 
             logging.getLogger("bridges").exception("could not wait for a GPU stream")

@@ -4,12 +4,13 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, is_dataclass
 from types import ModuleType
-from typing import Any
 
-from bridges.arrays.framework import Arrays
+from bridges import clashes
+from bridges.arrays.foreign import ForeignArrays, is_foreign_array
+from bridges.arrays.framework import Array, Arrays
 from bridges.errors import ArgumentError, MissingFrameworkError
 
 ENTRY_POINT_GROUP = "bridges.frameworks"
@@ -24,29 +25,41 @@ class Framework:
         package: The package with its pieces: `arrays`, `shim` and `host`, those that it needs.
         modules: The top-level modules that define its types. The first is the one to install.
         requirement: What to hand to `pip install`.
+        oldest: The oldest release that its pieces work with.
     """
 
     name: str
     package: str
     modules: tuple[str, ...]
     requirement: str
+    oldest: str | None = None
 
     def has(self, piece: str) -> bool:
         return importlib.util.find_spec(f"{self.package}.{piece}") is not None
 
     def load(self, piece: str) -> ModuleType:
         try:
+            if self.oldest is not None:
+                _check_release(self)
             return importlib.import_module(f"{self.package}.{piece}")
         except Exception as error:
             if isinstance(error, ModuleNotFoundError) and error.name in self.modules:
                 raise MissingFrameworkError(
                     f'{error.name} is not installed. Install it with: pip install "{self.requirement}"'
                 ) from error
-            from bridges import clashes  # slow to import, and rarely needed
-
             for clash in clashes.known_clashes(clashes.installed_versions()):
                 error.add_note(f"bridges: {clash}")
             raise
+
+
+@functools.cache
+def _check_release(framework: Framework) -> None:
+    version = str(importlib.import_module(framework.modules[0]).__version__)
+    if clashes.release(version) < clashes.release(str(framework.oldest)):
+        raise MissingFrameworkError(
+            f"bridges needs {framework.name} {framework.oldest} or newer, but {version} is installed. "
+            f'Upgrade it with: pip install --upgrade "{framework.requirement}"'
+        )
 
 
 _frameworks: dict[str, Framework] = {}
@@ -59,19 +72,18 @@ def register_framework(framework: Framework) -> None:
     _arrays_by_type.clear()
 
 
-for _name, *_modules in (
-    ("numpy",),
-    ("cupy",),
-    ("keras",),  # before its backends, whose classes its own derive from
-    ("torch",),
-    ("tensorflow", "tf_keras"),
-    ("jax", "jaxlib", "flax", "equinox", "optax"),
-    ("paddle",),
-    ("thinc",),
+for _name, _oldest, *_modules in (
+    ("numpy", "2.0", "scipy"),
+    ("cupy", ""),
+    ("keras", "3.8"),  # It comes before its backends, whose classes its own derive from.
+    ("torch", "2.6"),
+    ("tensorflow", "2.18", "tf_keras"),
+    ("jax", "0.6.2", "jaxlib", "flax", "equinox", "optax"),
+    ("paddle", ""),
+    ("thinc", ""),
 ):
-    register_framework(
-        Framework(_name, f"bridges.frameworks.{_name}", (_name, *_modules), f"framework-bridges[{_name}]")
-    )
+    _package, _requirement = f"bridges.frameworks.{_name}", f"framework-bridges[{_name}]"
+    register_framework(Framework(_name, _package, (_name, *_modules), _requirement, _oldest or None))
 
 
 @functools.cache
@@ -88,8 +100,20 @@ def all_frameworks() -> list[Framework]:
 
 
 def loaded_frameworks() -> list[Framework]:
-    """The frameworks that the program has imported."""
+    """Return the frameworks that the program has imported."""
     return [framework for framework in all_frameworks() if sys.modules.get(framework.modules[0])]
+
+
+def arrays_pieces(frameworks: Iterable[Framework]) -> Iterator[Arrays]:
+    return (framework.load("arrays").ARRAYS for framework in frameworks if framework.has("arrays"))
+
+
+def installed_arrays() -> Iterator[Arrays]:
+    """Yield the piece of each installed framework. Those that are not yet imported come last."""
+    loaded = loaded_frameworks()
+    yield from arrays_pieces(loaded)
+    others = (each for each in all_frameworks() if each not in loaded)
+    yield from arrays_pieces(each for each in others if importlib.util.find_spec(each.modules[0]))
 
 
 def framework_named(name: str) -> Framework:
@@ -101,7 +125,7 @@ def framework_named(name: str) -> Framework:
 
 
 def frameworks_of(cls: type) -> Iterator[Framework]:
-    """The frameworks that define `cls` or one of its bases."""
+    """Yield the frameworks that define `cls` or one of its bases."""
     roots = {str(base.__module__).partition(".")[0] for base in cls.__mro__} - {"builtins"}
     if not roots:
         return
@@ -120,8 +144,8 @@ def arrays_named(name: str) -> Arrays:
     return arrays
 
 
-def arrays_of(x: Any) -> Arrays | None:
-    """The arrays piece for `x`, or None if `x` is no array."""
+def arrays_of(x: object) -> Arrays | None:
+    """Return the arrays piece for `x`, or None if `x` is no array."""
     try:
         return _arrays_by_type[type(x)]
     except KeyError:
@@ -132,21 +156,27 @@ def arrays_of(x: Any) -> Arrays | None:
 def _find_arrays(cls: type) -> Arrays | None:
     if issubclass(cls, str | bytes):  # NumPy's string scalars are text, not arrays
         return None
-    for framework in frameworks_of(cls):
-        if framework.has("arrays"):
-            arrays: Arrays = framework.load("arrays").ARRAYS
-            if arrays.owns(cls):
-                return arrays
-    if hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__"):
-        from bridges.arrays.foreign import ARRAYS  # it needs this module
-
-        return ARRAYS
-    return None
+    for arrays in arrays_pieces(frameworks_of(cls)):
+        if arrays.owns(cls):
+            return arrays
+    is_container = issubclass(cls, Mapping | list | tuple) or is_dataclass(cls)
+    return _FOREIGN if is_foreign_array(cls, is_container) else None
 
 
-def resolve(x: Any, arrays: Arrays) -> tuple[Any, Arrays]:
-    """`x` as a plain array with no history, and the piece that handles it."""
-    plain = arrays.plain(x)
+_FOREIGN = ForeignArrays(arrays_named, installed_arrays)
+
+
+def unwrap(x: object, holder: Arrays, target: Arrays | None = None) -> tuple[Array, Arrays]:
+    """Return the array inside a holder, such as a Keras variable or a data frame, and its piece."""
+    held = holder.held_array(x, target)
+    arrays = arrays_of(held)
+    if arrays is None or arrays.is_holder:
+        raise holder.refuse(f"a {type(x).__name__}", "It holds no array yet")
+    return held, arrays
+
+
+def resolve(x: object, arrays: Arrays) -> tuple[Array, Arrays]:
+    """Return `x` as a plain array with no history, and the piece that handles it."""
     if arrays.is_holder:
-        return resolve(plain, arrays_of(plain) or arrays)
-    return plain, arrays
+        x, arrays = unwrap(x, arrays)
+    return arrays.plain(x), arrays

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from bridges.text import format_bytes, format_table
@@ -50,25 +51,29 @@ class TransferLog(list[Transfer]):
         return f"{table}\n{len(self) - copied} shared, {copied} copied"
 
 
-# (thread, log) pairs. The list is empty nearly always, which is all that the shortcuts check.
-open_logs: list[tuple[int, TransferLog]] = []
+# The logs of all threads. The list is nearly always empty, which is all that the shortcuts check.
+open_logs: list[TransferLog] = []
+_own_logs: ContextVar[tuple[TransferLog, ...]] = ContextVar("bridges_transfer_logs", default=())
+_lock = threading.Lock()
 
 
 @contextmanager
 def record_transfers() -> Iterator[TransferLog]:
-    """Log each crossing, and each copy, that this thread makes inside the block."""
-    log = TransferLog()
-    thread = threading.get_ident()
+    """Log each crossing, and each copy, that this thread makes inside the block.
+
+    The log also gets what the frameworks' own threads do meanwhile, since backward passes and the
+    callbacks of compiled programs run there. It does not get the work of your other threads.
+    """
+    log, outer = TransferLog(), _own_logs.get()
+    _own_logs.set((*outer, log))
     with _lock:
-        open_logs.append((thread, log))
+        open_logs.append(log)
     try:
         yield log
     finally:
+        _own_logs.set(tuple(other for other in _own_logs.get() if other is not log))
         with _lock:
-            open_logs[:] = [entry for entry in open_logs if entry[1] is not log]
-
-
-_lock = threading.Lock()
+            open_logs[:] = [other for other in open_logs if other is not log]
 
 
 def record(
@@ -76,6 +81,9 @@ def record(
 ) -> None:
     seconds = time.perf_counter() - started
     entry = Transfer(source, target, nbytes, reason is not None, reason, here, there, seconds)
-    for thread, log in tuple(open_logs):
-        if thread == threading.get_ident():
+    # Python gives this class to every thread that it has not started itself.
+    is_frameworks_thread = type(threading.current_thread()).__name__ == "_DummyThread"
+    own = set(map(id, _own_logs.get()))
+    for log in tuple(open_logs):
+        if is_frameworks_thread or id(log) in own:
             log.append(entry)

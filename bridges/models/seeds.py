@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from bridges.arrays.gpu import arrays_pieces
-from bridges.arrays.registry import loaded_frameworks
+from bridges.arrays.registry import arrays_pieces, loaded_frameworks
 from bridges.autodiff.values import from_host
 from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError

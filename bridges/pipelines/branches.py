@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bridges.arrays import trees
+from bridges.arrays.sequences import Padded, Ragged
 from bridges.autodiff import ops
 from bridges.autodiff.values import Value
 from bridges.errors import ArgumentError
 from bridges.models.model import Args, Kwargs, Model
 from bridges.models.run import Run
 from bridges.pipelines.combinators import Combinator, Wrapper
-from bridges.pipelines.sequences import Padded, Ragged
 
 
 def _fan_out(args: Args, kwargs: Kwargs) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from bridges.arrays import trees
 from bridges.arrays.memory import HostArray
+from bridges.arrays.sequences import mask_of
 from bridges.autodiff import ops
 from bridges.autodiff.values import Value, from_host
 from bridges.errors import ArgumentError
@@ -13,7 +14,7 @@ from bridges.models.model import Args, Kwargs, Model
 from bridges.models.run import Run
 from bridges.models.shim import Shim
 from bridges.pipelines.combinators import Chain, Select, Wrapper
-from bridges.pipelines.sequences import Padded, Ragged, mask_of, pad, rows_of, unpad
+from bridges.pipelines.sequences import pad, read_sequences, unpad
 
 # In order of preference: torch's transformers also have a `mask`, which means something else.
 _MARKS_PADDING = ("src_key_padding_mask", "key_padding_mask")
@@ -44,8 +45,8 @@ class WithPadded(Wrapper):
             raise ArgumentError(
                 f"stage {run.label(self.name)} takes the sequences as its one positional argument"
             )
-        [batch] = args
-        rows, lengths = rows_of(run.tape, batch)
+        batch = read_sequences(run.tape, args[0])
+        rows, lengths = batch.rows, batch.lengths
         if not lengths.any():
             raise ArgumentError(f"stage {run.label(self.name)} needs at least one sequence that is not empty")
         rows.fresh = False
@@ -89,7 +90,7 @@ class WithPadded(Wrapper):
                 joined = ops.concatenate(run.tape, steps, 0)
                 if len(groups) > 1:
                     joined = ops.pick_rows(run.tape, joined, np.argsort(order))
-                merged.append(_like(run, batch, joined, lengths))
+                merged.append(batch.like(run.tape, joined))
         return structure.unflatten(merged)
 
     def _keyword(self) -> str | None:
@@ -160,16 +161,11 @@ def _join_pooled(run: Run, pieces: Args, axis: int, groups: list[HostArray], len
     return ops.move_axes(run.tape, ops.pick_rows(run.tape, joined, index), (0,), (axis,))
 
 
-def _like(run: Run, batch: Any, rows: Value, lengths: HostArray) -> Any:
-    if isinstance(batch, Ragged):
-        return Ragged(rows, batch.lengths)
-    if isinstance(batch, Padded):
-        return Padded(pad(run.tape, rows, lengths, batch.data.shape[1]), batch.lengths)
-    return ops.split_rows(run.tape, rows, lengths.tolist())
-
-
 def with_padded(stage: Any, *, time_major: bool | None = None) -> Model:
-    """Feed a list of arrays, a `Ragged` or a `Padded` to a stage, so that padding changes nothing.
+    """Feed sequences of several lengths to a stage, so that padding changes nothing.
+
+    They come as a list of arrays, a `Ragged` or a `Padded`, as Thinc's classes of those names, or as a
+    ragged or nested tensor.
 
     The stage gets one (batch, time, ...) array, with a mask or lengths if it takes them, and is
     otherwise called once for each length. Outputs with a time axis come back in the form of the input.

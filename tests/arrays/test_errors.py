@@ -22,15 +22,11 @@ def deleted():
 
 REFUSED = {
     "masked.*filled": lambda: np.ma.array([1.0], mask=[True]),
-    "strings.*numbers": lambda: need("tensorflow").constant(["a", "b"]),
-    "sparse.*to_dense\\(\\)": lambda: torch.eye(2).to_sparse(),
-    "sparse_csr": lambda: torch.eye(2).to_sparse_csr(),
-    "sparse.*tf.sparse": lambda: need("tensorflow").sparse.eye(2),
-    "sparse.*todense": lambda: need("jax.experimental.sparse").eye(2),
+    "IndexedSlices.*convert_to_tensor": lambda: need("tensorflow").IndexedSlices(
+        np.ones(1), np.zeros(1, int)
+    ),
     "sparse tensor from paddle": lambda: need("paddle").eye(2).to_sparse_coo(2),
-    "ragged.*to_tensor": lambda: need("tensorflow").ragged.constant([[1], []]),
-    "ragged.*unbind": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
-    "nested": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged),
+    "first axis.*unbind": lambda: torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(2, 3)]),
     "quantized.*dequantize": lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
     "meta": lambda: torch.ones(2, device="meta"),
     "uninitialized": lambda: torch.nn.LazyLinear(2).weight,
@@ -57,8 +53,6 @@ def test_what_cannot_cross_is_refused_with_path_cause_and_fix(message, target):
 @pytest.mark.parametrize(
     ("x", "message"),
     [
-        (np.array(["a"]), "strings"),
-        (np.array(["a"], np.dtypes.StringDType()), "strings"),
         (np.array([1, None]), "object.*astype"),
         (np.array([1], "datetime64[s]"), "datetime"),
         (np.zeros(1, "f4,i4"), "fields"),

@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import itertools
 import sys
 import tracemalloc
 import weakref
@@ -85,3 +87,49 @@ def test_rebinding_a_parameter_leaves_its_views_valid():
         y = br.convert(x, target)
         x.data = torch.zeros(2**18)
         assert native.read(y).all()
+
+
+CIRCLES = [circle for size in (2, 3) for circle in itertools.permutations(ON_HOST, size)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_writable", "is_logged"),
+    [("float32", True, False), ("float32", False, False), ("bfloat16", True, False), ("int32", True, True)],
+)
+def test_a_round_trip_does_not_lengthen_the_chain_of_owners(dtype, is_writable, is_logged):
+    def go_round(x, circle, times):
+        for target in circle * times:
+            x = br.convert(x, target)
+        gc.collect(0)  # JAX frees what it imported at a collection.
+        return x
+
+    for circle in CIRCLES:
+        x = br.empty(64, dtype)
+        x[:], x.flags.writeable = 7, is_writable
+        with br.record_transfers() if is_logged else contextlib.nullcontext([]) as log:
+            x = go_round(x, circle, 5)
+            log.clear()
+            blocks = sys.getallocatedblocks()
+            x = go_round(x, circle, 100)
+            log.clear()
+        assert sys.getallocatedblocks() - blocks < 250, circle  # A chain grows by five or more a trip.
+        assert (native.read(x) == 7).all()
+
+
+@pytest.mark.parametrize("other", ON_HOST[:1] + ON_HOST[2:])
+def test_a_parameter_that_is_rebound_to_its_own_view_frees_the_views_and_then_the_memory(other):
+    x = br.empty(64)
+    memory, views = weakref.ref(x.base), []
+    parameter = native.need("torch").nn.Parameter(br.to_torch(x))
+    for _ in range(20):
+        view = br.convert(parameter, other)
+        parameter.data = br.to_torch(view)
+        views.append(weakref.ref(view))
+    assert parameter.data_ptr() == x.ctypes.data
+    del x, view
+    gc.collect(0)
+    assert sum(view() is not None for view in views) <= 2
+    assert memory() is not None
+    del parameter
+    gc.collect(0), gc.collect(0)
+    assert memory() is None

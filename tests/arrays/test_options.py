@@ -1,3 +1,4 @@
+import _thread
 import threading
 
 import numpy as np
@@ -88,6 +89,20 @@ def test_the_log_says_what_was_copied_and_why():
         "numpy -> torch  1      64 B   copied: negative strides",
         "2 shared, 1 copied",
     ]
+
+
+def test_the_log_sees_what_a_frameworks_own_thread_does():
+    x, done = br.empty(4), threading.Event()
+    with br.record_transfers() as log:
+        _thread.start_new_thread(lambda: (br.to_torch(x), done.set()), ())  # `threading` does not know it.
+        assert done.wait(30)
+    assert len(log) == 1
+
+
+def test_a_release_below_the_floor_is_refused():
+    framework = br.Framework("old", "bridges.frameworks.numpy", ("numpy",), "old-bridge", oldest="99.1")
+    with pytest.raises(br.MissingFrameworkError, match=r"needs old 99\.1 or newer.*--upgrade"):
+        framework.load("arrays")
 
 
 def test_logs_nest_and_belong_to_their_thread():

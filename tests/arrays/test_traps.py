@@ -82,6 +82,41 @@ def test_a_write_never_reaches_tensorflows_cached_scalars(via):
     assert tf.constant(1.0).numpy() == 1.0
 
 
+def twin_variables(kind):
+    """Return a variable, and another that was assigned its value and so shares its buffer."""
+    if kind == "nnx":
+        first = need("flax.nnx").Param(need("jax.numpy").zeros(16))
+        return first, need("flax.nnx").clone(first)
+    first, second = (need(kind).Variable(np.full(16, value, "float32")) for value in (0, 1))
+    second.assign(first)
+    return first, second
+
+
+@pytest.mark.parametrize("kind", ["tensorflow", "keras", "nnx"])
+@pytest.mark.parametrize("via", ON_HOST)
+def test_a_write_to_one_variables_view_never_reaches_another(kind, via):
+    first, second = twin_variables(kind)
+    for target in ("torch", "paddle"):
+        br.convert(br.convert(first, via), target)[0] = 3.0
+    assert not br.to_numpy(second).any()
+
+
+def test_a_variable_is_shared_only_with_those_who_cannot_write():
+    variable = twin_variables("tensorflow")[0]
+    assert native.address(br.to_jax(variable, copy=False)) == native.address(
+        br.to_numpy(variable, copy=False)
+    )
+    with pytest.raises(br.CopyRequiredError, match="variable's memory"):
+        br.to_torch(variable, copy=False)
+
+
+def test_read_only_bfloat16_stays_protected_behind_another_view():
+    frozen = br.empty(32, "bfloat16")
+    frozen[:], frozen.flags.writeable = 0, False
+    br.to_torch(need("tensorflow").identity(br.to_tensorflow(frozen))).add_(1)
+    assert not frozen.any()
+
+
 @pytest.mark.parametrize("source", ["tensorflow", "jax"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_numpy_views_of_immutable_arrays_are_read_only(source, dtype):
@@ -168,6 +203,11 @@ def test_non_public_shortcuts_are_still_there():
     assert jax_internals.host_capsule_functions()[0] is not jax_internals.public_import
     assert hasattr(need("tensorflow").ones(2), "_num_elements")
     assert hasattr(need("tensorflow").ones(2), "_datatype_enum")
+    assert need("bridges.frameworks.tensorflow.internals").eager_types()
+    assert jax_internals.has_started()
+    assert hasattr(torch.autograd, "_profiler_enabled")
+    assert hasattr(torch.Tensor, "_values")
+    assert hasattr(need("tensorflow").ones(2), "_numpy_internal")
     assert all(fused_adam.values())
     assert _run_backward
     x = torch.ones(3)

@@ -57,7 +57,7 @@ class CupyArrays(Arrays):
             return "negative strides"
         return "strides that are not whole elements" if any(step % x.itemsize for step in x.strides) else None
 
-    def capsule(self, x: Array, stream: int | None = None) -> Any:
+    def capsule(self, x: Array, stream: int | None = None) -> dlpack.Capsule:
         if stream is None:
             capsule = x.__dlpack__(stream=_UNORDERED)
         else:
@@ -65,11 +65,11 @@ class CupyArrays(Arrays):
                 capsule = x.__dlpack__(stream=stream)
         return capsule if x.__dlpack_device__()[0] == dlpack.CUDA else dlpack.as_device_memory(capsule)
 
-    def from_dlpack(self, producer: Any) -> Array:
+    def from_dlpack(self, producer: dlpack.Producer) -> Array:
         with cupy.cuda.Device(producer.__dlpack_device__()[1]):
             return cupy.from_dlpack(producer)
 
-    def from_capsule(self, capsule: Any) -> Array:
+    def from_capsule(self, capsule: dlpack.Capsule) -> Array:
         return cupy.from_dlpack(capsule)
 
     def fill(self, out: HostArray, x: Array) -> None:
@@ -112,7 +112,7 @@ class CupyArrays(Arrays):
         return moved
 
     def stream(self, device: str) -> int:
-        return cupy.cuda.get_current_stream(gpu_index(device)).ptr or 1
+        return cupy.cuda.get_current_stream(gpu_index(device)).ptr or dlpack.DEFAULT_STREAM
 
     def waiter(self, device: str) -> Callable[[], object]:
         return _waiter(gpu_index(device), cupy.cuda.get_current_stream(gpu_index(device)))

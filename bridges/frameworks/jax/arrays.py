@@ -1,9 +1,11 @@
 """JAX's arrays."""
 
 import functools
+import importlib
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from types import ModuleType
+from typing import Any
 
 import jax
 import jax.extend.backend
@@ -13,17 +15,20 @@ import numpy as np
 from bridges.arrays import dlpack, dtypes, readonly
 from bridges.arrays.devices import gpu_index, is_gpu
 from bridges.arrays.dtypes import DType
-from bridges.arrays.framework import Array, Arrays, Pool
+from bridges.arrays.framework import LOAN, Array, Arrays, Pool
 from bridges.arrays.memory import ALIGNMENT, HostArray, is_shareable
+from bridges.arrays.origins import share_second_hand
+from bridges.arrays.parts import Parts, SparseParts
+from bridges.clashes import release
 from bridges.frameworks.jax.internals import has_started, host_capsule_functions, import_on_gpu
 
 _ORDINARY, _STANDARD = dtypes.ORDINARY, dtypes.STANDARD
-_asarray = np.asarray
+_asarray, _ndarray = np.asarray, np.ndarray
 
 
 @functools.cache
 def jax_device(device: str) -> Any:
-    """JAX's object for a device, or None if JAX cannot use it."""
+    """Return JAX's object for a device, or None if JAX cannot use it."""
     if device == "cpu":
         return jax.local_devices(backend="cpu")[0]
     if not is_gpu(device) or "cuda" not in jax.extend.backend.backends():
@@ -33,41 +38,55 @@ def jax_device(device: str) -> Any:
 
 
 @functools.cache
-def _name_of(sharding: Any) -> str:
+def _name_of(sharding: jax.sharding.Sharding) -> str:
     [gpu] = sharding.device_set
     return f"cuda:{gpu.local_hardware_id}"
 
 
-@functools.cache
-def _is_concrete(cls: Any) -> bool:
-    return bool(cls.__module__.startswith("jaxlib"))
+@functools.lru_cache(64)
+def _gpu_of(sharding: jax.sharding.Sharding) -> str | None:
+    """Return the GPU that holds all of an array with this sharding in its own memory, if there is one."""
+    device, *others = sharding.device_set
+    is_on_gpu = not others and device.platform in ("cuda", "gpu") and sharding.memory_kind == "device"
+    return _name_of(sharding) if is_on_gpu else None
 
 
-@functools.cache
-def _is_nnx_variable(cls: Any) -> bool:
+def _is_concrete(cls: type) -> bool:
+    return cls.__module__.startswith("jaxlib")
+
+
+def _is_nnx_variable(cls: type) -> bool:
     return any(base.__module__.startswith("flax.nnx") and base.__name__ == "Variable" for base in cls.__mro__)
+
+
+def _is_sparse(cls: type) -> bool:
+    return cls.__module__.startswith("jax.experimental.sparse") and hasattr(cls, "todense")
+
+
+def _sparse() -> ModuleType:
+    return importlib.import_module("bridges.frameworks.jax.sparse")
 
 
 class JaxArrays(Arrays):
     name = "jax"
     types = (jax.Array, jax.core.Tracer)
-    dtypes = dtypes.STANDARD | set(map(dtypes.dtype_named, dtypes.SMALL_FLOAT_NAMES))
+    dtypes = dtypes.STANDARD | dtypes.existing(dtypes.SMALL_FLOAT_NAMES)
     xp = jnp
     mutable = False
     alignment = ALIGNMENT
     device_alignment = 16
-    strides = "permuted"
+    strides = "permuted" if release(jax.__version__) >= (0, 8) else "compact"
     is_one_object_a_buffer = True
+    sparse_layouts = ("coo", "csr")
 
     def owns(self, cls: type) -> bool:
-        is_sparse = cls.__module__.startswith("jax.experimental.sparse") and hasattr(cls, "todense")
-        return super().owns(cls) or is_sparse or _is_nnx_variable(cast(Any, cls))
+        return super().owns(cls) or _is_sparse(cls) or _is_nnx_variable(cls)
 
     def has_shortcuts(self, cls: type) -> bool:
-        return _is_concrete(cast(Any, cls))
+        return _is_concrete(cls)
 
     def plain(self, x: Any) -> Array:
-        if not _is_concrete(cast(Any, type(x))):
+        if not type(x).__module__.startswith("jaxlib"):
             x = self._read(x)
         if x.dtype not in self.dtypes:
             if not isinstance(x.dtype, np.dtype):
@@ -81,18 +100,26 @@ class JaxArrays(Arrays):
             raise self.refuse(
                 "an array that is sharded over devices", "Gather it with jax.device_put(x, jax.devices()[0])"
             )
-        return x.addressable_data(0)
+        shard = x.addressable_data(0)
+        return self.mark_variable(shard) if self.is_cached(x) else shard
 
     def _read(self, x: Any) -> Array:
-        if _is_nnx_variable(cast(Any, type(x))):
-            x = jnp.asarray(x.get_value())
+        is_variable = _is_nnx_variable(type(x))
+        if is_variable:
+            x = jnp.asarray(x.get_value() if hasattr(type(x), "get_value") else x.value)
         if isinstance(x, jax.core.Tracer):
             raise self.refuse(
                 "a tracer", "To use another framework under jit, grad or vmap, see bridges.as_jax"
             )
         if not isinstance(x, jax.Array):
-            raise self.refuse("a sparse array", "Pass x.todense(), or its parts")
-        return x
+            raise self.refuse("a sparse array to a dense one", "Pass x.todense(), or its parts")
+        return self.mark_variable(x) if is_variable else x
+
+    def take_apart(self, x: object) -> Parts | None:
+        return _sparse().take_apart(x) if _is_sparse(type(x)) else None
+
+    def from_sparse(self, parts: SparseParts) -> Array:
+        return _sparse().assemble(parts)
 
     def is_special(self, x: Any) -> bool:
         return not isinstance(x, jax.core.Tracer)
@@ -115,22 +142,26 @@ class JaxArrays(Arrays):
     def export_obstacle(self, x: Array) -> str | None:
         return "offloaded from a GPU" if x.platform() != "cpu" and self.device(x) == "cpu" else None
 
-    def from_dlpack(self, producer: Any) -> Array:
+    def capsule(self, x: jax.Array, stream: int | None = None) -> dlpack.Capsule:
+        # Without a stream, the export blocks the host until `x` is ready.
+        return self._export(x, stream)
+
+    def from_dlpack(self, producer: dlpack.Producer) -> jax.Array:
         kind, index = producer.__dlpack_device__()
         if kind != dlpack.CUDA:
             return jax.dlpack.from_dlpack(producer)
         return import_on_gpu(producer, jax_device(f"cuda:{index}"))
 
     @functools.cached_property
-    def from_capsule(self) -> Callable[[Any], Array]:
+    def from_capsule(self) -> Callable[[dlpack.Capsule], jax.Array]:  # type: ignore[override]
         return host_capsule_functions()[0]
 
     @functools.cached_property
-    def _export(self) -> Callable[[Array], Any]:
+    def _export(self) -> Callable[..., dlpack.Capsule]:
         return host_capsule_functions()[1]
 
     def view(self, x: Array) -> HostArray:
-        return dlpack.host_view(self._export(x), writable=False)
+        return dlpack.host_view(self._export(x), False, x)
 
     def fill(self, out: HostArray, x: Array) -> None:
         # `np.asarray(x)` of a GPU array would leave a second copy cached on `x`.
@@ -138,7 +169,7 @@ class JaxArrays(Arrays):
         np.copyto(out, self.view(on_host), casting="unsafe")
 
     def quick_view(self, x: Any) -> HostArray | None:
-        if x.dtype in _STANDARD:
+        if x.aval.dtype in _STANDARD:
             try:
                 return _asarray(memoryview(x))
             except BufferError:  # not row-major, not on the host, sharded or deleted
@@ -147,12 +178,15 @@ class JaxArrays(Arrays):
 
     def quick_share(self, view: HostArray) -> Array | None:
         if view.dtype in _ORDINARY and is_shareable(view):
-            return self.from_capsule(view.__dlpack__())
+            base = view.base
+            if base is None or (type(base) is _ndarray and base.base is None):
+                return self.from_capsule(view.__dlpack__())
+            return share_second_hand(view, self)
         return None
 
-    def quick_capsule(self, x: Any, target: Arrays) -> Any | None:
+    def quick_capsule(self, x: Any, target: Arrays) -> dlpack.Capsule | None:
         kind = x.aval
-        if kind.dtype not in _ORDINARY or readonly.cells or 0 in kind.shape:
+        if kind.dtype not in _ORDINARY or LOAN in x.__dict__ or 0 in kind.shape:
             return None
         if target.strides == "compact":
             try:
@@ -161,15 +195,17 @@ class JaxArrays(Arrays):
                 return None
         elif x.sharding.num_devices > 1 or x.is_deleted() or x.platform() != "cpu":
             return None
+        if readonly.cells and readonly.is_protected(x.unsafe_buffer_pointer()):
+            return None
         return self._export(x)
 
     def quick_gpu(self, x: Any, target: Arrays) -> str | None:
-        if x.dtype not in _ORDINARY or x.sharding.num_devices > 1 or x.is_deleted() or not x.size:
+        kind = x.aval
+        if kind.dtype not in _ORDINARY or 0 in kind.shape or LOAN in x.__dict__ or x.is_deleted():
             return None
-        device = self.device(x)
-        is_ordinary = is_gpu(device) and not x.unsafe_buffer_pointer() % ALIGNMENT
-        # An imported array may be transposed.
-        return device if is_ordinary and target.strides != "compact" else None
+        # An imported array may be transposed. JAX aligns even those well enough for any other layout.
+        is_shared_as_it_is = target.strides != "compact" and target.device_alignment <= self.device_alignment
+        return _gpu_of(x.sharding) if is_shared_as_it_is else None
 
     def reaches(self, device: str) -> bool:
         return device == "cpu" or jax_device(device) is not None
@@ -182,6 +218,9 @@ class JaxArrays(Arrays):
 
     def waiter(self, device: str) -> Callable[[], object]:
         return _waiter(device)
+
+    def finish(self, x: jax.Array, device: str) -> None:
+        x.block_until_ready()
 
     def share_gpu(self, pool: Pool | None) -> None:
         variable = "XLA_PYTHON_CLIENT_PREALLOCATE"

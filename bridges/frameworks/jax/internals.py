@@ -1,47 +1,53 @@
-"""jaxlib's non-public capsule functions, several times as fast as the public route behind them."""
+"""The non-public entry points of JAX and jaxlib. Each is looked up on use."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
-from jaxlib import _jax
 
-from bridges.arrays.dlpack import Offer
+from bridges.arrays import dlpack
+from bridges.frameworks.nonpublic import find, require
+
+# The two capsule functions are several times as fast as the public routes behind them.
+IMPORT = "jaxlib._jax:dlpack_managed_tensor_to_buffer"
+EXPORT = "jaxlib._jax:buffer_to_dlpack_managed_tensor"
+HAS_STARTED = "jax._src.xla_bridge:backends_are_initialized"
 
 
-def public_import(capsule: Any) -> Any:
-    return jax.dlpack.from_dlpack(Offer(capsule))
+def public_import(capsule: dlpack.Capsule) -> jax.Array:
+    return jax.dlpack.from_dlpack(dlpack.Offer(capsule))
 
 
-def public_export(x: Any) -> Any:
-    return x.__dlpack__()
+def public_export(x: jax.Array, stream: int | None = None) -> dlpack.Capsule:
+    return x.__dlpack__(stream=stream)  # type: ignore[call-arg]
 
 
 @functools.cache
-def host_capsule_functions() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    """The import and the export for host memory. Looking them up starts JAX's backends."""
+def host_capsule_functions() -> tuple[Callable[[dlpack.Capsule], jax.Array], Callable[..., dlpack.Capsule]]:
+    """Return the import of host memory, and the export. Looking them up starts JAX's backends."""
     cpu = jax.local_devices(backend="cpu")[0]
+    to_buffer: Callable[..., jax.Array] = find(IMPORT)
+    export = find(EXPORT)
+
+    def accept(capsule: dlpack.Capsule) -> jax.Array:
+        return to_buffer(capsule, cpu, None)
+
     try:
-        to_buffer, export = _jax.dlpack_managed_tensor_to_buffer, _jax.buffer_to_dlpack_managed_tensor
-
-        def accept(capsule: Any) -> Any:
-            return to_buffer(capsule, cpu, None)
-
-        export(accept(np.zeros(1, "float32").__dlpack__()))
-    except (AttributeError, TypeError):
+        export(accept(np.zeros(1, "float32").__dlpack__()), None)
+    except TypeError:  # One of them is gone, or takes other arguments.
         return public_import, public_export
     return accept, export
 
 
-def import_on_gpu(producer: Any, gpu: Any) -> Any:
+def import_on_gpu(producer: dlpack.Producer, gpu: jax.Device) -> jax.Array:
     if host_capsule_functions()[0] is public_import:
         return jax.dlpack.from_dlpack(producer)
     stream = gpu.get_stream_for_external_ready_events()
-    return _jax.dlpack_managed_tensor_to_buffer(producer.__dlpack__(stream=stream), gpu, stream)
+    imported: jax.Array = find(IMPORT)(producer.__dlpack__(stream=stream), gpu, stream)
+    return imported
 
 
 def has_started() -> bool:
-    """Whether JAX has set up its devices. Every public way to ask would set them up."""
-    return bool(jax._src.xla_bridge.backends_are_initialized())
+    """Tell whether JAX has set up its devices. Every public way to ask would set them up."""
+    return bool(require(HAS_STARTED, "share_gpu_memory")())

@@ -9,6 +9,7 @@ from bridges.arrays import dtypes
 from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray, address, array_at
+from bridges.arrays.origins import share_second_hand
 
 _HOST = paddle.CPUPlace()
 _NUMPY_DTYPES = {
@@ -31,6 +32,7 @@ class PaddleArrays(Arrays):
     dtypes = frozenset(_NUMPY_DTYPES.values())
     xp = paddle
     strides = "forward"
+    datasets = (paddle.io.Dataset, paddle.io.DataLoader)
 
     def plain(self, x: Any) -> Array:
         if isinstance(x, paddle.pir.Value):
@@ -63,7 +65,8 @@ class PaddleArrays(Arrays):
         return flat.reshape(view.shape) if view.flags.c_contiguous else flat.as_strided(view.shape, steps)
 
     def quick_share(self, view: HostArray) -> Array | None:
-        return _borrow(view) if view.dtype in dtypes.ORDINARY and view.flags.carray and view.size else None
+        is_ordinary = view.dtype in dtypes.ORDINARY and view.flags.carray and view.size
+        return share_second_hand(view, self) if is_ordinary else None
 
     def fill(self, out: HostArray, x: Array) -> None:
         np.copyto(out, self.view(x if x.place.is_cpu_place() else x.cpu()), casting="unsafe")

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bridges.arrays import dtypes, readonly
+from bridges.arrays import dlpack, dtypes, readonly
 from bridges.arrays.devices import gpu_index, is_gpu
 from bridges.arrays.dtypes import DType
-from bridges.arrays.framework import Array, Arrays, Pool
+from bridges.arrays.framework import LOAN, Array, Arrays, Pool
 from bridges.arrays.memory import ALIGNMENT, HostArray, alias, is_shareable
+from bridges.arrays.origins import share_second_hand
+from bridges.arrays.parts import Parts, RaggedParts, SparseParts, Text
 from bridges.errors import DeviceError
+from bridges.frameworks.tensorflow import internals
 
-_FLOAT8 = dtypes.named("float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz")
+_FLOAT8 = dtypes.existing(name for name in dtypes.FLOAT8_NAMES if hasattr(tf.dtypes.experimental, name))
 NUMPY_DTYPES = {tf.as_dtype(dtype): dtype for dtype in dtypes.STANDARD | dtypes.named("bfloat16") | _FLOAT8}
 # TensorFlow has one object for each dtype, and hashing it is slow.
 _BY_IDENTITY = {id(native): dtype for native, dtype in NUMPY_DTYPES.items()}
@@ -23,12 +26,15 @@ _STANDARD = frozenset(tf.as_dtype(dtype).as_datatype_enum for dtype in dtypes.ST
 _ORDINARY = frozenset(tf.as_dtype(dtype).as_datatype_enum for dtype in dtypes.ORDINARY)
 _to_dlpack, _from_dlpack = tf.experimental.dlpack.to_dlpack, tf.experimental.dlpack.from_dlpack
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
-_asarray = np.asarray
-# A tensor's attributes are slow to look up, so these are taken from its class.
-_backing_device = tf.__internal__.EagerTensor.backing_device.__get__
-# Not public, and several times as fast as the public routes behind them.
-_dtype_number = getattr(tf.__internal__.EagerTensor, "_datatype_enum", lambda x: x.dtype.as_datatype_enum)
-_size = getattr(tf.__internal__.EagerTensor, "_num_elements", lambda x: x.shape.num_elements())
+_asarray, _ndarray = np.asarray, np.ndarray
+_backing_device: Callable[[tf.Tensor], str] = internals.quick_getter("backing_device", lambda x: x.device)
+_dtype_number: Callable[[tf.Tensor], int] = internals.quick_getter(
+    "_datatype_enum", lambda x: x.dtype.as_datatype_enum
+)
+_size: Callable[[tf.Tensor], int] = internals.quick_getter("_num_elements", lambda x: x.shape.num_elements())
+_numpy_view: Callable[[tf.Tensor], HostArray] = internals.quick_getter("_numpy_internal", np.asarray)
+# `DeepCopy` has GPU kernels for these alone, and runs on the host for the others.
+_COPIED_ON_GPU = dtypes.named("bfloat16 float16 float32 float64 int8 uint8 int64 uint64")
 
 
 def device_name(device: str) -> str:
@@ -67,13 +73,17 @@ class TensorFlowArrays(Arrays):
         tf.IndexedSlices,
         tf.distribute.DistributedValues,
     )
-    quick_types = (tf.__internal__.EagerTensor,)
+    quick_types = internals.eager_types()
     dtypes = frozenset(NUMPY_DTYPES.values())
     dtypes_without_dlpack = _FLOAT8
     xp = tf.experimental.numpy
     mutable = False
     alignment = device_alignment = ALIGNMENT
     takes_stream = False
+    sparse_layouts = ("coo",)
+    has_wide_coordinates = True
+    datasets = (tf.data.Dataset, tf.distribute.DistributedDataset)
+    has_own_batches = True
 
     def plain(self, x: Any) -> Array:
         if not isinstance(x, self.quick_types):
@@ -88,11 +98,13 @@ class TensorFlowArrays(Arrays):
 
     def _read(self, x: Any) -> Array:
         if isinstance(x, tf.SparseTensor):
-            raise self.refuse("a sparse tensor", "Pass tf.sparse.to_dense(x), or its parts")
+            raise self.refuse("a sparse tensor to a dense one", "Pass tf.sparse.to_dense(x), or its parts")
         if isinstance(x, tf.IndexedSlices):
             raise self.refuse("sparse IndexedSlices", "Pass tf.convert_to_tensor(x)")
         if isinstance(x, tf.RaggedTensor):
-            raise self.refuse("a ragged tensor", "Pass x.to_tensor(), or x.values and x.row_lengths()")
+            raise self.refuse(
+                "a ragged tensor to a dense one", "Pass x.to_tensor(), or x.values and x.row_lengths()"
+            )
         if not isinstance(x, tf.Tensor | tf.Variable):
             raise self.refuse("a value that is sharded over devices", "Pass strategy.gather(x, axis=0)")
         tensor = tf.convert_to_tensor(x)
@@ -100,7 +112,28 @@ class TensorFlowArrays(Arrays):
             raise self.refuse(
                 "a symbolic tensor", "To use another framework inside tf.function, see bridges.as_keras"
             )
-        return tensor
+        return tensor if isinstance(x, tf.Tensor) else self.mark_variable(tensor)
+
+    def take_apart(self, x: Any) -> Parts | None:
+        if isinstance(x, tf.SparseTensor):
+            shape = tuple(self.plain(x.dense_shape).numpy().tolist())
+            return SparseParts("coo", shape, x.values, (x.indices,))
+        if isinstance(x, tf.RaggedTensor):
+            return RaggedParts(x.values, x.row_lengths())
+        if isinstance(x, tf.Tensor | tf.Variable) and x.dtype == tf.string:
+            return Text(_decoded(np.asarray(self._read(x).numpy(), object)))
+        return None
+
+    def from_sparse(self, parts: SparseParts) -> tf.SparseTensor:
+        return tf.SparseTensor(parts.indices[0], parts.values, parts.shape)
+
+    def from_ragged(self, data: Array, lengths: Array) -> tf.RaggedTensor:
+        return tf.RaggedTensor.from_row_lengths(data, lengths, validate=False)
+
+    def from_text(self, strings: HostArray) -> tf.Tensor | None:
+        objects = strings.astype(object)
+        is_complete = all(isinstance(item, str | bytes) for item in objects.flat)
+        return tf.constant(objects, tf.string) if is_complete else None
 
     def dtype(self, x: Array) -> DType:
         return _BY_IDENTITY.get(id(x.dtype)) or NUMPY_DTYPES[x.dtype]
@@ -111,19 +144,20 @@ class TensorFlowArrays(Arrays):
 
     def is_cached(self, x: Array) -> bool:
         # Scalars are cached, and a reshaped scalar shares their memory.
-        return bool(_size(x) == 1)
+        return _size(x) == 1 or super().is_cached(x)
 
     def is_special(self, x: Any) -> bool:
-        return isinstance(x, (*self.quick_types, tf.SparseTensor, tf.RaggedTensor))
+        return isinstance(x, tf.Tensor | tf.SparseTensor | tf.RaggedTensor) and not tf.is_symbolic_tensor(x)
 
     def without_history(self, x: Array) -> Array:
-        return tf.stop_gradient(x)
+        stopped = tf.stop_gradient(x)
+        return self.mark_variable(stopped) if super().is_cached(x) else stopped
 
-    def capsule(self, x: Array, stream: int | None = None) -> Any:
+    def capsule(self, x: Array, stream: int | None = None) -> dlpack.Capsule:
         # The export waits for TensorFlow's stream, so there is nothing left to order.
         return _to_dlpack(x)
 
-    def from_dlpack(self, producer: Any) -> Array:
+    def from_dlpack(self, producer: dlpack.Producer) -> Array:
         return _from_dlpack(producer.__dlpack__())
 
     from_capsule = staticmethod(_from_dlpack)
@@ -139,17 +173,28 @@ class TensorFlowArrays(Arrays):
 
     def quick_view(self, x: Any) -> HostArray | None:
         if _dtype_number(x) in _STANDARD and _backing_device(x) == _HOST:
-            return _asarray(x)  # by the buffer protocol, which shares and is read-only
+            view = _numpy_view(x)
+            if type(view) is not _ndarray:  # It gives a scalar where there are no axes.
+                view = _asarray(x)
+            view.setflags(False)
+            # TensorFlow's own view does not lead back to `x`, and so not to its notes.
+            return alias(view, writable=False, owner=x) if LOAN in x.__dict__ else view
         return None
 
     def quick_share(self, view: HostArray) -> Array | None:
         if view.dtype in dtypes.STANDARD and is_shareable(view):
-            return _from_dlpack(view.__dlpack__())
+            base = view.base
+            if base is None or (type(base) is _ndarray and base.base is None):
+                return _from_dlpack(view.__dlpack__())
+            return share_second_hand(view, self)
         return None
 
-    def quick_capsule(self, x: Any, target: Arrays) -> Any | None:
-        if _dtype_number(x) in _ORDINARY and _backing_device(x) == _HOST and not readonly.cells:
-            return _to_dlpack(x) if _size(x) > 1 else None
+    def quick_capsule(self, x: tf.Tensor, target: Arrays) -> dlpack.Capsule | None:
+        if _dtype_number(x) in _ORDINARY and _backing_device(x) == _HOST and _size(x) > 1:
+            if LOAN in x.__dict__:
+                return None
+            capsule = _to_dlpack(x)
+            return None if readonly.cells and readonly.is_protected(dlpack.start_of(capsule)) else capsule
         return None
 
     def reaches(self, device: str) -> bool:
@@ -162,6 +207,9 @@ class TensorFlowArrays(Arrays):
     def duplicate(self, x: Array, dtype: DType, device: str) -> Array:
         with tf.device(device_name(device)):
             return tf.raw_ops.DeepCopy(x=x) if dtype == self.dtype(x) else tf.cast(x, tf.as_dtype(dtype))
+
+    def copies_on_gpu(self, dtype: DType) -> bool:
+        return dtype in _COPIED_ON_GPU
 
     def waiter(self, device: str) -> Callable[[], object]:
         return tf.test.experimental.sync_devices  # type: ignore[no-any-return]
@@ -184,6 +232,14 @@ class TensorFlowArrays(Arrays):
 
     def take(self, x: Array, rows: Array) -> Array:
         return tf.gather(x, rows)
+
+
+def _decoded(strings: HostArray) -> HostArray:
+    """Return TensorFlow's bytes as `str`, unless they are no text, as the contents of an image file are not."""
+    try:
+        return np.array([item.decode() for item in strings.flat], object).reshape(strings.shape)
+    except UnicodeDecodeError:
+        return strings
 
 
 ARRAYS = TensorFlowArrays()

@@ -6,7 +6,7 @@ Each is looked up on use, so only its own feature fails without it.
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -19,7 +19,9 @@ ANONYMOUS_NAME = "tensorflow.python.eager.context:anonymous_name"
 OP_CALLBACKS = "tensorflow.python.framework:op_callbacks"
 VARIABLE_WATCHER = "tensorflow.python.eager.tape:VariableWatcher"
 AUTO_TRACKABLE = "tensorflow.python.trackable.autotrackable:AutoTrackable"
+EAGER_TENSOR = "tensorflow.python.framework.ops:EagerTensor"
 
+_Found = TypeVar("_Found")
 FlatCall = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 
 
@@ -121,3 +123,15 @@ def take_legacy_losses(layer: Any) -> list[Any]:
 def legacy_frozen_variables(layer: Any) -> list[Any]:
     """Return the own parameters of a frozen tf_keras layer. Freezing leaves their flags as they were."""
     return [] if layer.trainable else list(layer._trainable_weights)
+
+
+def eager_types() -> tuple[type, ...]:
+    """Return the class of eager tensors. Making one to ask for its class would set up the GPUs."""
+    found = find(EAGER_TENSOR)
+    return () if found is None else (found,)
+
+
+def quick_getter(name: str, public: Callable[[tf.Tensor], _Found]) -> Callable[[tf.Tensor], _Found]:
+    """Return a method or property of eager tensors as a function, which is several times as fast as `public`."""
+    found = find(f"{EAGER_TENSOR}.{name}")
+    return public if found is None else found if callable(found) else found.__get__  # type: ignore[no-any-return]

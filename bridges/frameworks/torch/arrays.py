@@ -11,13 +11,15 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.dlpack import to_dlpack
 
-from bridges.arrays import dtypes, trees
+from bridges.arrays import dlpack, dtypes, trees
 from bridges.arrays.devices import gpu_index, is_gpu
 from bridges.arrays.dtypes import DType
-from bridges.arrays.framework import Array, Arrays, Pool
+from bridges.arrays.framework import Arrays, Pool
 from bridges.arrays.memory import ALIGNMENT, HostArray, alias
+from bridges.arrays.origins import share_second_hand
+from bridges.arrays.parts import Parts, SparseParts
 from bridges.arrays.ranges import range_makers
-from bridges.frameworks.torch import internals
+from bridges.frameworks.torch import internals, sparse
 
 _NAMES = {
     getattr(torch, name): name
@@ -27,24 +29,24 @@ _NAMES = {
 
 
 @functools.cache
-def _numpy_dtype(native: Any) -> DType:
+def _numpy_dtype(native: torch.dtype) -> DType:
     return dtypes.dtype_named(_NAMES[native])
 
 
 @functools.lru_cache(256)
 def _torch_dtype(dtype: DType) -> Any:
-    """None if torch has none."""
+    """Return torch's dtype, or None if it has none."""
     return getattr(torch, dtype.name) if dtype.isnative and dtype.name in _NAMES.values() else None
 
 
 # NumPy aligns complex numbers less strictly than torch does.
 _REAL = frozenset(dtype for dtype in dtypes.STANDARD if dtype.kind != "c")
-_REAL_NATIVE = frozenset(_torch_dtype(dtype) for dtype in _REAL)
+_STANDARD_NATIVE = frozenset(_torch_dtype(dtype) for dtype in dtypes.STANDARD)
 _ORDINARY_NATIVE = frozenset(_torch_dtype(dtype) for dtype in dtypes.ORDINARY)
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PER_THREAD_STREAM = 2
 _DENSE = (torch.Tensor, torch.nn.Parameter)
-_Tensor, _from_numpy, _strided = torch.Tensor, torch.from_numpy, torch.strided
+_Tensor, _from_numpy, _strided, _ndarray = torch.Tensor, torch.from_numpy, torch.strided, np.ndarray
 
 
 class TorchArrays(Arrays):
@@ -52,14 +54,19 @@ class TorchArrays(Arrays):
     types = quick_types = (torch.Tensor,)
     xp = torch
     strides = "forward"
+    sparse_layouts = ("coo", "csr", "csc")
+    has_wide_coordinates = True
+    datasets = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
 
-    def plain(self, x: Any) -> Array:
+    def plain(self, x: torch.Tensor) -> torch.Tensor:
         if type(x) not in _DENSE:
             x = self._without_subclass(x)
         if x.is_nested:
-            raise self.refuse("a nested (ragged) tensor", "Pass x.unbind(), or pad it")
+            raise self.refuse("a nested (ragged) tensor to a dense one", "Pass x.unbind(), or pad it")
         if x.layout is not _strided:
-            raise self.refuse(f"a sparse tensor ({x.layout})", "Pass x.to_dense(), or its parts")
+            raise self.refuse(
+                f"a sparse tensor ({x.layout}) to a dense one", "Pass x.to_dense(), or its parts"
+            )
         if x.dtype not in _NAMES:
             if x.is_quantized:
                 raise self.refuse("a quantized tensor", "Pass x.dequantize() or x.int_repr()")
@@ -74,7 +81,7 @@ class TorchArrays(Arrays):
             ) from None
         return x.detach() if x.requires_grad else x
 
-    def _without_subclass(self, x: Any) -> Array:
+    def _without_subclass(self, x: torch.Tensor) -> torch.Tensor:
         if torch.nn.parameter.is_lazy(x):
             raise self.refuse("an uninitialized parameter", "Call its module once first")
         if x.is_nested:
@@ -90,50 +97,73 @@ class TorchArrays(Arrays):
             )
         return x.as_subclass(torch.Tensor)
 
-    def dtype(self, x: Array) -> DType:
+    def without_history(self, x: torch.Tensor) -> torch.Tensor:
+        return x.detach() if x.requires_grad else x
+
+    def notes(self, x: object) -> dict[str, object]:
+        # Every alias of a tensor has the same storage, and a storage's attributes are not pickled.
+        try:
+            return vars(x.untyped_storage()) if isinstance(x, _Tensor) else {}
+        except RuntimeError:  # A tensor that is made under `torch.func` has no storage to show.
+            return {}
+
+    def take_apart(self, x: torch.Tensor) -> Parts | None:
+        if x.is_nested:
+            return sparse.nested_parts(x)
+        return None if x.layout is _strided or x.is_mkldnn else sparse.sparse_parts(x)
+
+    def from_sparse(self, parts: SparseParts) -> torch.Tensor:
+        return sparse.sparse_tensor(parts)
+
+    def from_ragged(self, data: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        return sparse.nested_tensor(data, lengths)
+
+    def dtype(self, x: torch.Tensor) -> DType:
         return _numpy_dtype(x.dtype)
 
     def holds(self, dtype: DType) -> bool:
         return _torch_dtype(dtype) is not None
 
-    def device(self, x: Array) -> str:
+    def device(self, x: torch.Tensor) -> str:
         if x.is_cpu:
             return "cpu"
         return f"cuda:{x.get_device()}" if x.is_cuda else str(x.device.type)
 
-    def export_obstacle(self, x: Array) -> str | None:
+    def export_obstacle(self, x: torch.Tensor) -> str | None:
         if x.is_conj() or x.is_neg():
             return "lazy conjugation or negation"
         return None if x.data_ptr() else "zeros that have no memory"
 
-    def address(self, x: Array) -> int:
+    def address(self, x: torch.Tensor) -> int:
         return int(x.data_ptr())
 
-    def is_special(self, x: Any) -> bool:
+    def is_special(self, x: torch.Tensor) -> bool:
         return bool(x.layout is not _strided or x.is_nested or x.is_quantized)
 
-    def clone(self, x: Array) -> Array | None:
+    def clone(self, x: torch.Tensor) -> torch.Tensor | None:
         # Keeps channels-last, on which the speed of convolutions depends.
         return x.clone()
 
     is_exclusive = staticmethod(internals.is_exclusive)
 
-    def capsule(self, x: Array, stream: int | None = None) -> Any:
+    def capsule(self, x: torch.Tensor, stream: int | None = None) -> dlpack.Capsule:
         # The capsule holds an alias, which `x.data = other` leaves alone.
-        if stream is None:
-            return to_dlpack(x.detach())
-        if stream == self.stream(f"cuda:{x.get_device()}"):
-            return to_dlpack(x.detach())
+        detached = x.detach()
+        if stream is None or stream == (internals.raw_stream(x.get_device()) or dlpack.DEFAULT_STREAM):
+            return to_dlpack(detached)
         # torch refuses the per-thread stream, which waits for the default stream anyway.
+        stream = dlpack.DEFAULT_STREAM if stream == _PER_THREAD_STREAM else stream
+        if x.get_device() == torch.cuda.current_device():
+            return detached.__dlpack__(stream=stream)
         with torch.cuda.device(x.device):
-            return x.detach().__dlpack__(stream=1 if stream == _PER_THREAD_STREAM else stream)
+            return detached.__dlpack__(stream=stream)
 
-    def from_dlpack(self, producer: Any) -> Array:
+    def from_dlpack(self, producer: dlpack.Producer) -> torch.Tensor:
         return torch.from_dlpack(producer)
 
     from_capsule = staticmethod(torch.from_dlpack)
 
-    def view(self, x: Array) -> HostArray:
+    def view(self, x: torch.Tensor) -> HostArray:
         # Unlike a capsule, `numpy()` also stops `resize_` from freeing the memory.
         dtype = _numpy_dtype(x.dtype)
         view: HostArray = (
@@ -141,13 +171,13 @@ class TorchArrays(Arrays):
         )
         return view
 
-    def share(self, view: HostArray) -> Array:
+    def share(self, view: HostArray) -> torch.Tensor:
         if view.dtype in dtypes.STANDARD:
             # "long long" equals int64 but is another type to torch.
             return _from_numpy(view if view.dtype.char not in "qQ" else view.view(view.dtype.name))
         return _from_numpy(view.view(f"i{view.itemsize}")).view(_torch_dtype(view.dtype))
 
-    def fill(self, out: HostArray, x: Array) -> None:
+    def fill(self, out: HostArray, x: torch.Tensor) -> None:
         is_viewable = x.is_cpu and self.export_obstacle(x) is None
         if is_viewable and (x.is_contiguous() or out.dtype != self.dtype(x)):
             super().fill(out, x)
@@ -157,40 +187,41 @@ class TorchArrays(Arrays):
         else:
             super().fill(out, x.resolve_conj().resolve_neg().cpu())
 
-    def quick_view(self, x: Any) -> HostArray | None:
-        if type(x) is _Tensor and x.dtype in _REAL_NATIVE and not x.requires_grad:
+    def quick_view(self, x: torch.Tensor) -> HostArray | None:
+        if type(x) is _Tensor and x.dtype in _STANDARD_NATIVE and not x.requires_grad:
             try:
-                return x.numpy()  # type: ignore[no-any-return]
-            except (
-                TypeError,
-                RuntimeError,
-            ):  # sparse, negated, traced or on a GPU: the full route says which
-                pass
+                return x.numpy()
+            except (TypeError, RuntimeError):
+                pass  # It is sparse, negated, traced or on a GPU, and the full route says which.
         return None
 
-    def quick_share(self, view: HostArray) -> Array | None:
-        if view.dtype in _REAL and view.flags.carray:
-            try:
-                return _from_numpy(view)
-            except (TypeError, ValueError):  # an odd stride on an axis of length 1
-                pass
-        return None
-
-    def quick_capsule(self, x: Any, target: Arrays) -> Any | None:
+    def quick_loan(self, x: torch.Tensor) -> HostArray | None:
         if type(x) is _Tensor and x.dtype in _ORDINARY_NATIVE and not x.requires_grad:
             try:
-                view = x.numpy()  # for the reason given in `view`
+                view = x.numpy()
                 if view.flags.c_contiguous and view.size and not x.data_ptr() % ALIGNMENT:
-                    return view.__dlpack__()
+                    return view
             except (TypeError, RuntimeError):
                 pass
         return None
 
-    def quick_copy(self, view: HostArray) -> Array | None:
-        shared = self.quick_share(view)
-        return None if shared is None else shared.clone()  # on several threads, unlike NumPy's copy
+    def quick_share(self, view: HostArray) -> torch.Tensor | None:
+        if view.dtype in _REAL and view.flags.carray:
+            base = view.base
+            try:
+                if base is None or (type(base) is _ndarray and base.base is None):
+                    return _from_numpy(view)
+                shared: torch.Tensor = share_second_hand(view, self)
+                return shared
+            except (TypeError, ValueError):  # An axis of length 1 has an odd stride.
+                pass
+        return None
 
-    def quick_gpu(self, x: Any, target: Arrays) -> str | None:
+    def quick_copy(self, view: HostArray) -> torch.Tensor | None:
+        shared = self.quick_share(view)
+        return None if shared is None else shared.clone()  # It uses several threads, unlike NumPy's copy.
+
+    def quick_gpu(self, x: torch.Tensor, target: Arrays) -> str | None:
         if not (
             type(x) is torch.Tensor and x.is_cuda and x.dtype in _ORDINARY_NATIVE and x.layout is _strided
         ):
@@ -210,18 +241,18 @@ class TorchArrays(Arrays):
     def current_gpu(self) -> str:
         return f"cuda:{torch.cuda.current_device() if torch.cuda.is_available() else 0}"
 
-    def upload(self, view: HostArray, device: str) -> Array:
+    def upload(self, view: HostArray, device: str) -> torch.Tensor:
         if device == "mps" and view.dtype in (dtypes.FLOAT64, np.complex128):
             raise dtypes.cannot_hold("torch on mps", view.dtype)
         flat = view.reshape(-1)
         return self.share(alias(flat, writable=True) if flat.size else flat).reshape(view.shape).to(device)
 
-    def duplicate(self, x: Array, dtype: DType, device: str) -> Array:
+    def duplicate(self, x: torch.Tensor, dtype: DType, device: str) -> torch.Tensor:
         source = x if device == self.device(x) else x.resolve_conj().resolve_neg()
         return torch.empty(x.shape, dtype=_torch_dtype(dtype), device=device).copy_(source)
 
     def stream(self, device: str) -> int:
-        return internals.raw_stream(gpu_index(device)) or 1
+        return internals.raw_stream(gpu_index(device)) or dlpack.DEFAULT_STREAM
 
     def waiter(self, device: str) -> Callable[[], object]:
         return _waiter(gpu_index(device), internals.raw_stream(gpu_index(device)))
@@ -234,7 +265,7 @@ class TorchArrays(Arrays):
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def zeros(self, shape: Sequence[int], dtype: DType, device: str) -> Array:
+    def zeros(self, shape: Sequence[int], dtype: DType, device: str) -> torch.Tensor:
         return torch.zeros(shape, dtype=_torch_dtype(dtype), device=device)
 
 
@@ -253,7 +284,7 @@ with warnings.catch_warnings(action="ignore"):
         namespace=trees.NAMESPACE,
     )
 
-range_makers.append((torch.autograd._profiler_enabled, torch.profiler.record_function))
+range_makers.append((internals.is_profiling(), torch.profiler.record_function))
 if torch.version.cuda:
     range_makers.append((torch.cuda.is_initialized, lambda name: torch.cuda.nvtx.range("{}", name)))
 

@@ -78,3 +78,16 @@ def has_state_dict_hooks(module: torch.nn.Module) -> bool:
         "_load_state_dict_post_hooks",
     )
     return any([getattr(module, table, True) for table in tables])  # noqa: C419
+
+
+def is_profiling() -> Callable[[], bool]:
+    """Return a quick test for a running profiler. The public route is to open the ranges regardless."""
+    return getattr(torch.autograd, "_profiler_enabled", lambda: True)
+
+
+def sparse_entries(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the indices and values of a COO tensor. The public route copies them unless it is coalesced."""
+    if x.is_coalesced() or not (hasattr(x, "_indices") and hasattr(x, "_values")):
+        x = x.coalesce()
+        return x.indices(), x.values()
+    return x._indices(), x._values()
