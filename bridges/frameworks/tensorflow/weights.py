@@ -9,19 +9,19 @@ import tensorflow as tf
 from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
+from bridges.frameworks.keras.switches import SwitchedWeight
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_of
 from bridges.frameworks.tensorflow.functions import Graph
 from bridges.models.traces import remembered
 
 
-class TensorFlowWeight(Weight):
+class TensorFlowWeight(SwitchedWeight):
     """A read shares the variable's buffer. While it is held, TensorFlow writes to a new one."""
 
     arrays = ARRAYS
 
     def __init__(self, holder: Any) -> None:
-        super().__init__(holder)
-        self.is_parameter = holder.trainable
+        super().__init__(holder, holder.trainable)
         self._exchanges: dict[tuple[Weight, ...], Graph] = {}  # The key is the rest of the group.
 
     @functools.cached_property
