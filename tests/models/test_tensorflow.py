@@ -1,7 +1,13 @@
+import collections
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import bridges as br
+from bridges.frameworks import nonpublic
+from bridges.frameworks.tensorflow import internals
 from bridges.testing import assert_trees_close
 from tests.guests import BACKEND, build, data
 from tests.native import need
@@ -165,3 +171,147 @@ def test_an_error_inside_a_graph_keeps_its_type_and_names_its_source(counts):
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)in pick.*99"):
         model(X, np.array([99]))
     assert calls <= 2
+
+
+def test_only_the_frameworks_own_layers_get_open_axes():
+    class Centred(keras.layers.Layer):
+        def call(self, x):
+            return x if x.shape[0] == 1 else x - tf.reduce_mean(x, 0)
+
+    stock, own = br.wrap(keras.layers.Dense(2)), br.wrap(Centred())
+    for size in (3, 2, 1, 4, 1):
+        stock(x := X[:size])
+        assert_trees_close(own(x), x if size == 1 else x - x.mean(0))
+    assert (stock.traces.count, own.traces.count, own.eager_reason) == (2, 4, None)
+
+
+def test_variables_are_found_in_any_container():
+    module = type("Scales", (tf.Module,), {"__call__": lambda self, x: x * self.few[0]})()
+    module.few, module.many = collections.deque([tf.Variable(2.0)]), [0] * 3000 + [tf.Variable(0.0)]
+    model = br.wrap(module)
+    model.forward(X)[1](X)
+    assert list(model.parameters()) == ["few.0", "many.3000"]
+    assert_trees_close(model.gradients()["few.0"], (X * X).sum())
+
+
+class Squashed(tf.Module):
+    """Computes sin(x * w * n) at its n-th call, in a part that the backward pass runs again if asked to."""
+
+    def __init__(self, recomputes=False):
+        self.w, self.calls = tf.Variable(0.5), tf.Variable(0.0, trainable=False)
+        self.recomputes = recomputes
+
+    def __call__(self, x):
+        def squash(x):
+            return tf.sin(x * self.w)
+
+        return (tf.recompute_grad(squash) if self.recomputes else squash)(x * self.calls.assign_add(1))
+
+
+@pytest.mark.parametrize("compile", [None, False])
+def test_threads_call_one_module_on_their_own_weights(compile):
+    model = br.wrap(module := Squashed(), compile=compile)
+
+    def work(w):
+        params = {"w": np.array(w, "float32")} if w != 0.5 else None
+        y, state, _, vjp = model.apply((X,), params=params, state={"calls": np.ones((), "float32")})
+        expected = np.sin(2 * w * X), {"calls": 2}, 2 * w * X * np.cos(2 * w * X)
+        assert_trees_close((y, state, vjp(X)[0]), expected)
+        assert compile is False or (module.w, module.calls) == (0.5, 0)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [0.5, 1, 2, 3] * 15))
+    assert (module.w, module.calls) == (0.5, 0)
+
+
+def test_eager_inference_runs_side_by_side():
+    module = type("Meeting", (tf.Module,), {"__call__": lambda self, x: x * self.w + 0 * self.wait(20)})()
+    module.w, module.wait = tf.Variable(2.0), threading.Barrier(2).wait
+    with ThreadPoolExecutor(2) as pool:
+        assert_trees_close(list(pool.map(br.wrap(module, compile=False), (X, -X))), [2 * X, -2 * X])
+
+
+@pytest.mark.parametrize("compile", [None, False])
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_backward_after_an_assignment_is_its_own_passes_or_raises(compile, recomputes):
+    model = br.wrap(module := Squashed(recomputes), compile=compile)
+    backward = model.forward(X)[1]
+    module.w.assign_add(1)
+    if recomputes and compile is False:
+        with pytest.raises(br.BackwardError, match="parameters have changed"):
+            backward(X)
+    else:
+        dx = backward(X)
+        assert_trees_close(
+            (dx, model.gradients()["w"]), (X * np.cos(X / 2) / 2, (X * X * np.cos(X / 2)).sum())
+        )
+
+
+@pytest.mark.parametrize("compile", [None, False])
+def test_a_fourth_derivative_belongs_to_its_pass_and_counts_no_call(compile):
+    torch = need("torch")
+    module, x = Squashed(), torch.tensor(X, requires_grad=True)
+    y = br.as_torch(br.wrap(module, compile=compile))(x)
+    for order in range(1, 5):
+        [y] = torch.autograd.grad(y.sum(), x, create_graph=order < 4)
+        assert_trees_close(y.detach(), np.sin(X / 2 + order * np.pi / 2) / 2**order)
+    assert module.calls == 1
+
+
+def test_a_second_derivative_through_a_loop():
+    torch, rnn, x = need("torch"), keras.layers.SimpleRNN(2), data(2, 3, 4)
+    rnn.build(x.shape)
+    with tf.GradientTape() as outer:
+        outer.watch(native := tf.constant(x))
+        with tf.GradientTape() as inner:
+            inner.watch(native)
+            y = rnn(native)
+        size = inner.gradient(y, native) ** 2
+    [dx] = torch.autograd.grad(
+        br.as_torch(rnn)(x := torch.tensor(x, requires_grad=True)).sum(), x, create_graph=True
+    )
+    assert_trees_close(torch.autograd.grad(dx.square().sum(), x)[0], outer.gradient(size, native))
+
+
+@pytest.mark.parametrize("compile", [None, False])
+@pytest.mark.parametrize("library", [tf, keras])
+def test_a_pure_call_refuses_a_global_generator(compile, library):
+    model = br.wrap(lambda x: x + 1e-6 * library.random.normal((4,)), framework="tensorflow", compile=compile)
+    with pytest.raises(br.UnsupportedOperationError, match="global generator"):
+        model.apply((X,), state={}, key=0)
+
+
+def test_a_trace_follows_the_global_seed():
+    model, draws = br.wrap(lambda x: tf.random.normal(x.shape), framework="tensorflow"), []
+    for seed in (1, 2, 1, 2):
+        tf.random.set_seed(seed)
+        draws.append(model(X))
+    assert_trees_close(draws[:2], draws[2:])
+    assert not np.allclose(*draws[:2])
+
+
+@pytest.mark.parametrize("compile", [None, False])
+def test_other_weights_reach_a_layer_that_has_its_own_graph(compile):
+    class Compiled(keras.layers.Dense):
+        @tf.function
+        def call(self, x):
+            return x @ self.kernel
+
+    layer = Compiled(4, use_bias=False, kernel_initializer="identity")
+    layer(X)
+    y, _, _, vjp = br.wrap(layer, compile=compile).apply((X,), params={"kernel": 2 * np.eye(4, dtype="f")})
+    assert_trees_close((y, vjp(X), layer(X)), (2 * X, (2 * X, {"kernel": X.T @ X}), X))
+
+
+def test_the_non_public_names_are_still_there():
+    assert all(nonpublic.find(path) for name, path in vars(internals).items() if name.isupper())
+    assert internals.direct_call(tf.function(lambda: tf.ones(1)).get_concrete_function())([]) == [1]
+
+
+def test_graphs_run_without_the_quick_call(monkeypatch):
+    monkeypatch.setattr(internals, "QUICK_EXECUTE", "tensorflow:gone")
+    y, backward = br.wrap(Squashed()).forward(X)
+    assert_trees_close((y, backward(X)), (np.sin(X / 2), X * np.cos(X / 2) / 2))
+    monkeypatch.setattr(internals, "ANONYMOUS_NAME", "tensorflow:gone")
+    with pytest.raises(br.UnsupportedOperationError, match="on other weights needs tensorflow:gone"):
+        br.wrap(Squashed()).apply((X,), state={})

@@ -56,13 +56,22 @@ class KerasGuest(LayerGuest):
         return list(itertools.compress(self._handles, map(all, flags)))
 
     def build(self, inputs: Inputs) -> None:
-        """Make a plain call, since a stateless scope forbids some ways to create a variable."""
-        try:
-            with ExitStack() as stack:
-                self._choose_device(stack, inputs)
+        """Create the weights. This is no call of the user's, so it must not advance any state."""
+        with ExitStack() as stack:
+            self._choose_device(stack, inputs)
+            if self.model is self.owner:
+                internals.build_as_for_a_call(self.owner, inputs.args, inputs.kwargs)
+                self.weights()
+            if not all(layer.built for layer in self.layers):
+                # Some layers wait for a real call. A stateless scope would forbid some of their variables.
+                for variable in self.owner.non_trainable_variables:
+                    stack.callback(variable.assign, keras.ops.copy(variable))
+                stack.callback(internals.clear_losses, self.owner)  # They would keep this graph alive.
+                unbuilt = [layer for layer in self.layers if not layer.built]
                 self.run_layers(inputs, Mode(False))
-        finally:
-            internals.clear_losses(self.owner)  # They would keep this call's graph alive.
+                for layer in unbuilt:
+                    if isinstance(layer, keras.layers.RNN) and layer.stateful:
+                        layer.reset_state()
         self._was_built = True
 
     def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:

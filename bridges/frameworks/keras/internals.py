@@ -11,6 +11,7 @@ GET_MASK = "keras.src.backend.common.masking:get_keras_mask"
 SET_MASK = "keras.src.backend.common.masking:set_keras_mask"
 THREAD_STATE = "keras.src.backend.common:global_state"
 CALL_CONTEXT = "keras.src.layers.layer:CallContext"
+CALL_SPEC = "keras.src.layers.layer:CallSpec"
 UNTRACKED = "keras.src.utils.tracking:DotNotTrackScope"
 
 # What `compile` and `fit` leave on a model, with the values that it had before.
@@ -50,6 +51,16 @@ def outer_call(training: bool | None) -> Iterator[None]:
         yield
     finally:
         state.set_global_attribute("current_call_ctx", previous)
+
+
+def build_as_for_a_call(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Take the first step of a call, which creates weights and computes nothing, if that is possible."""
+    make_spec = find(CALL_SPEC)
+    if make_spec and {"_call_signature", "_assert_input_compatibility", "_maybe_build"} <= set(dir(layer)):
+        context = [layer._call_context_args] if hasattr(layer, "_call_context_args") else []
+        spec = make_spec(layer._call_signature, *context, args, dict(kwargs))
+        layer._assert_input_compatibility(spec.first_arg)
+        layer._maybe_build(spec)
 
 
 def global_generator() -> Any:

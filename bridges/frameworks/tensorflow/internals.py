@@ -14,10 +14,11 @@ from bridges.frameworks.nonpublic import find, require
 
 CONTEXT = "tensorflow.python.eager.context:context"
 QUICK_EXECUTE = "tensorflow.python.eager.execute:quick_execute"
+CALL_FLAT = "tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction._call_flat"
 NAME_SOURCE = "tensorflow.python.eager.polymorphic_function.atomic_function:InterpolateRuntimeError"
 ANONYMOUS_NAME = "tensorflow.python.eager.context:anonymous_name"
 OP_CALLBACKS = "tensorflow.python.framework:op_callbacks"
-VARIABLE_WATCHER = "tensorflow.python.eager.tape:VariableWatcher"
+VARIABLE_WATCHER = "tensorflow.python.eager.record:VariableWatcher"
 AUTO_TRACKABLE = "tensorflow.python.trackable.autotrackable:AutoTrackable"
 EAGER_TENSOR = "tensorflow.python.framework.ops:EagerTensor"
 
@@ -44,8 +45,7 @@ def call_on_captures(
     concrete: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Tensor]
 ) -> Sequence[tf.Tensor]:
     """Run a graph on other captures than those that it was traced with, which its public call cannot."""
-    path = "tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction._call_flat"
-    return tf.nest.flatten(require(path, "a compiled backward pass")(concrete, arguments, captures))  # type: ignore[no-any-return]
+    return tf.nest.flatten(require(CALL_FLAT, "a compiled backward pass")(concrete, arguments, captures))  # type: ignore[no-any-return]
 
 
 def naming_the_source(concrete: Any) -> contextlib.AbstractContextManager[object]:

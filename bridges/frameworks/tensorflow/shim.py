@@ -89,10 +89,11 @@ class TensorFlowShim(Shim):
         if call.batch is not None:
             raise calls.CannotBatch
         try:
-            return self._run_eagerly(call, _must_repeat(call))
+            result = self._run_eagerly(call, _must_repeat(call))
         except Exception:
             traces.forget(key)  # It was the input, then, that could not be traced.
             raise
+        return None if result.pullback is not None and len(guest.weights()) > len(known) else result
 
     def in_place(self, call: Call, work: Callable[[Call], Result]) -> Result:
         with bound(call.values):
