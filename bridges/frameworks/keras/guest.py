@@ -46,6 +46,7 @@ class KerasGuest(LayerGuest):
         self._regularizer_of = internals.field_reader(self._variables, "regularizer")
         self._is_trainable = internals.field_reader(self._variables, "trainable")
         self.takes_values = not _passes_the_scope_by(self.layers, self.settings.found.values())
+        self.may_gain_weights = not all(layer.built for layer in self.layers)
         return found
 
     def regularizers(self) -> Sequence[Hashable]:
@@ -62,7 +63,7 @@ class KerasGuest(LayerGuest):
             if self.model is self.owner:
                 internals.build_as_for_a_call(self.owner, inputs.args, inputs.kwargs)
                 self.weights()
-            if not all(layer.built for layer in self.layers):
+            if self.may_gain_weights or self.model is not self.owner:
                 # Some layers wait for a real call. A stateless scope would forbid some of their variables.
                 for variable in self.owner.non_trainable_variables:
                     stack.callback(variable.assign, keras.ops.copy(variable))
