@@ -2,11 +2,14 @@
 
 import itertools
 from functools import partial
+from operator import attrgetter
 
 import jax
 import numpy as np
+import scipy.sparse
 import tensorflow as tf
 import torch
+from jax.experimental.sparse import BCSR
 
 import bridges as br
 from benchmarks.measure import Case, geometric_mean
@@ -48,16 +51,45 @@ def first_entry(source, target, size):
     return lambda: br.to_numpy(br.convert(x, target))[0]
 
 
+def features(rows):
+    """Return TF-IDF-like features, with 50 values in each row."""
+    return scipy.sparse.random(rows, 5_000, 0.01, "csr", "float32", np.random.default_rng(0))
+
+
+def csr_by_hand(x):
+    return torch.sparse_csr_tensor(*map(torch.tensor, (x.indptr, x.indices, x.data)), x.shape)
+
+
+def tensorflow_by_hand(x):
+    listed = x.tocoo()
+    return tf.sparse.reorder(tf.SparseTensor(np.stack(listed.coords, 1), listed.data, x.shape))
+
+
+def sparse_crossings():
+    for rows in (8, 20_000):
+        for name, theirs, values_of in (
+            ("torch", csr_by_hand, torch.Tensor.values),
+            ("tensorflow", tensorflow_by_hand, attrgetter("values")),
+            ("jax", BCSR.from_scipy_sparse, attrgetter("data")),
+        ):
+            sides = (
+                lambda x, convert=convert, values_of=values_of: values_of(convert(x))
+                for convert in (getattr(br, f"to_{name}"), theirs)
+            )
+            yield case(f"sparse, {rows:,} rows -> {name}", "by hand", *sides, partial(features, rows))
+
+
 def cases():
     yield from crossings("from_dlpack", {pair: BARE[pair[1]] for pair in itertools.permutations(BARE, 2)})
-    yield from crossings("Thinc", THINC_CONVERTERS, 2)
+    yield from crossings("Thinc", THINC_CONVERTERS, 3)
     for pair in (("numpy", "torch"), ("torch", "tensorflow"), ("tensorflow", "jax")):
         sides = (partial(first_entry, *pair, size) for size in (2**28, 64))
         yield Case("{} -> {}, 1 GB".format(*pair), "ours, 256 B", *sides, seconds=0.02)
     for count in (1, 1_000, 10_000):
         yield case(
-            f"{count:,} dicts -> torch", "a loop", br.to_torch, in_a_loop, partial(nested_batch, count)
+            f"{count:,} dicts -> torch", "a loop", br.to_torch, in_a_loop, partial(nested_batch, count), 1
         )
+    yield from sparse_crossings()
     for size in (8, 2048):
         x = array("numpy", (size, size + 1))
         for kind, source, ours, theirs in (
@@ -78,5 +110,5 @@ def cases():
 def summarize(timings):
     return [
         geometric_mean([timing for timing in timings if timing.against == peer], "geometric mean", target)
-        for peer, target in (("from_dlpack", 2), ("Thinc", 5))
+        for peer, target in (("from_dlpack", 2), ("Thinc", 8))
     ]

@@ -14,9 +14,10 @@ from bridges.arrays.registry import arrays_named, arrays_of
 from bridges.arrays.routes import Route, copy_if_needed, no_route, route_between
 from bridges.arrays.special import cross_any, place_of
 from bridges.arrays.transfers import open_logs
+from bridges.arrays.walking import NO_ARRAYS, NotPlain, walker
 from bridges.errors import ArgumentError, BridgesError
 
-_NO_ARRAYS = frozenset([str, int, float, bool, type(None)])
+_PLAIN_CONTAINERS = (dict, list, tuple)
 
 
 @functools.cache
@@ -64,7 +65,7 @@ def _request(target: Arrays, copy: bool | None, device: object, dtype: object, x
     is_lone = arrays_of(x) is not None
     cast = keep_dtype
     if dtype is not None:
-        cast = functools.partial(_cast_any if is_lone else _cast_own_kind, parse_dtype(dtype))  # type: ignore[assignment]
+        cast = functools.partial(_cast_any if is_lone else _cast_own_kind, parse_dtype(dtype))
     return Request(target, parsed, cast, "copy=True" if copy else None, copy is None or bool(copy), is_lone)
 
 
@@ -95,9 +96,9 @@ def _convert_nesting(request: Request, x: object) -> object:
     converted: list[object] = []
     try:
         for leaf in leaves:
-            if type(leaf) not in _NO_ARRAYS:
+            if type(leaf) not in NO_ARRAYS:
                 shared = route_for(type(leaf), no_route)(leaf)
-                leaf = _convert_leaf(leaf, request) if shared is None else shared
+                leaf = _convert_leaf(leaf, request, is_routed=True) if shared is None else shared
             converted.append(leaf)
     except BridgesError as error:
         error.locate(trees.path(structure, len(converted), "x"))
@@ -105,7 +106,8 @@ def _convert_nesting(request: Request, x: object) -> object:
     return structure.unflatten(converted)
 
 
-def _convert_leaf(leaf: object, request: Request) -> object:
+def _convert_leaf(leaf: object, request: Request, is_routed: bool = False) -> object:
+    """Convert one leaf. `is_routed` says that the route for its type, if there is one yet, has declined it."""
     source, target = arrays_of(leaf), request.target
     if source is None:
         return _convert_dataset(leaf, request)
@@ -113,7 +115,8 @@ def _convert_leaf(leaf: object, request: Request) -> object:
         routes = routes_to(target.name)
         if type(leaf) not in routes:
             routes[type(leaf)] = route_between(type(leaf), source, target)  # type: ignore[arg-type]
-        result = None if request.reason else routes[type(leaf)](leaf)
+            is_routed = False
+        result = None if request.reason or is_routed else routes[type(leaf)](leaf)
         if result is None and request.may_copy:
             result = copy_if_needed(leaf, source, target, request.reason is not None)
         if result is not None:
@@ -138,15 +141,24 @@ _CONVERTERS: dict[str, Converter] = {}
 
 
 def _converter(target: str) -> Converter:
-    route_for = routes_to(target).get
+    routes = routes_to(target)
+    route_for = routes.get
+    lone = functools.cache(lambda: Request(arrays_named(target), is_lone=True))
+    nested = functools.cache(lambda: Request(arrays_named(target)))
+    walk = walker(routes, lambda leaf: _convert_leaf(leaf, nested(), is_routed=True))
 
-    def to_target(x: Any, *, copy: bool | None = None, device: Any = None, dtype: Any = None) -> Any:
+    # Defaults that are not keyword-only make the call a twentieth faster.
+    def to_target(x: Any, copy: bool | None = None, device: Any = None, dtype: Any = None) -> Any:
         if copy is None and device is None and dtype is None and not open_logs:
             route = route_for(type(x))
             if route is not None:
                 shared = route(x)
-                if shared is not None:
-                    return shared
+                return _convert_leaf(x, lone(), is_routed=True) if shared is None else shared
+            if type(x) in _PLAIN_CONTAINERS:
+                try:
+                    return walk(x, 0)
+                except (NotPlain, BridgesError):
+                    pass  # The general way takes any container, and names the path in an error.
         return _convert(x, _request(arrays_named(target), copy, device, dtype, x))
 
     to_target.__name__ = to_target.__qualname__ = f"to_{target}"

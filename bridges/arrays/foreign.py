@@ -84,7 +84,7 @@ class ForeignArrays(Arrays):
             raise
         except _REFUSALS as error:
             # Arrow has no DLPack for text and booleans. With nulls, its `__array__` would change the dtype.
-            if not hasattr(x, "__array__") or getattr(x, "null_count", 0):
+            if not hasattr(x, "__array__") or getattr(x, "null_count", False):
                 raise UnsupportedArrayError(_cannot_export(x, error)) from error
         if hasattr(x, "__cuda_array_interface__"):
             return self._named("cupy").xp.asarray(x)

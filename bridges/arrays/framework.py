@@ -1,7 +1,7 @@
 """What a framework says about its arrays. The converter is written against this class alone."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from bridges.arrays import dlpack
 from bridges.arrays.dtypes import DType
 from bridges.arrays.memory import HostArray
 from bridges.arrays.parts import Array as Array
-from bridges.arrays.parts import Parts, SparseLayout, SparseParts
+from bridges.arrays.parts import Parts, SparseParts
 from bridges.errors import DeviceError, UnsupportedArrayError
 
 # The keys of an array's `notes`.
@@ -49,6 +49,7 @@ class Arrays:
         has_wide_coordinates: Whether the indices of the "coo" layout must be int64.
         datasets: The base classes of its datasets and data loaders.
         has_own_batches: Whether those always yield its own arrays.
+        kind_of: Gives a quick key that is equal only for plain arrays of one dtype and device.
     """
 
     name: str
@@ -65,10 +66,11 @@ class Arrays:
     takes_stream = True
     is_holder = False
     is_one_object_a_buffer = False
-    sparse_layouts: Collection[SparseLayout] = ()
+    sparse_layouts: Collection[str] = ()
     has_wide_coordinates = False
     datasets: tuple[type, ...] = ()
     has_own_batches = False
+    kind_of: Callable[[Array], Hashable] | None = None
 
     def __reduce__(self) -> str:
         """Pickle and copy the piece as the one instance that its module holds."""

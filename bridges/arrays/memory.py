@@ -36,7 +36,8 @@ def allocate(shape: Sequence[int], dtype: DType) -> HostArray:
 
 
 def aligned_copy(x: HostArray) -> HostArray:
-    out = allocate(x.shape, x.dtype)
+    block = np.empty(x.nbytes + ALIGNMENT, np.uint8)
+    out = np.ndarray(x.shape, x.dtype, block, -_addressof(_first_byte(block)) % ALIGNMENT)
     out[...] = x
     return out
 
@@ -48,8 +49,11 @@ def address(x: HostArray) -> int:
 
 
 def is_shareable(x: HostArray) -> bool:
-    """Tell whether `x` is writable, row-major, aligned and not empty."""
-    return x.flags.carray and x.size > 0 and not _addressof(_first_byte(x)) % ALIGNMENT
+    """Tell whether `x`, of a standard dtype, is writable, row-major, aligned and not empty."""
+    try:
+        return not _addressof(_first_byte(x)) & (ALIGNMENT - 1)
+    except (TypeError, ValueError):  # ctypes has made the other three checks.
+        return False
 
 
 class _Memory:

@@ -30,19 +30,19 @@ NAMESPACE = "bridges"
 _insertion_order = optree.dict_insertion_ordered(True, namespace=NAMESPACE)
 _insertion_order.__enter__()
 
-_leaf_types: set[type] = set()
+leaf_types: set[type] = set()  # Those that have been seen so far.
 _container_types: set[type] = set()
 _lock = threading.Lock()
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """The leaves in order, None among them, and what rebuilds the tree."""
+    """Return the leaves in order, None among them, and what rebuilds the tree."""
     while True:
         try:
             leaves, structure = optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)
         except RecursionError:
             raise _too_deep(tree) from None
-        if _leaf_types.issuperset(map(type, leaves)):
+        if leaf_types.issuperset(map(type, leaves)):
             return leaves, structure
         for leaf in {type(leaf): leaf for leaf in leaves}.values():
             _learn(leaf)
@@ -54,7 +54,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def children(node: Any) -> dict[Any, Any] | None:
-    """The keys and values one level down, or None for a leaf."""
+    """Return the keys and values one level down, or None for a leaf."""
     _learn(node)
     if optree.tree_is_leaf(node, none_is_leaf=True, namespace=NAMESPACE):
         return None
@@ -63,19 +63,19 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 
 def rebuild(node: Any, items: list[Any]) -> Any:
-    """A container like `node`, with other items."""
+    """Return a container like `node`, with other items."""
     level = optree.tree_flatten_one_level(node, none_is_leaf=True, namespace=NAMESPACE)
     return level.unflatten_func(level.metadata, items)
 
 
 def path(structure: Structure, index: int, root: str) -> str:
-    """A leaf's path as Python code, such as `x['ids'][0]`."""
+    """Return a leaf's path as Python code, such as `x['ids'][0]`."""
     return structure.accessors()[index].codify(root)
 
 
 def _learn(leaf: Any) -> None:
     cls = type(leaf)
-    if cls in _leaf_types or cls in _container_types:
+    if cls in leaf_types or cls in _container_types:
         return
     is_container = isinstance(leaf, Mapping | list | tuple) or dataclasses.is_dataclass(cls)
     with _lock:
@@ -85,7 +85,7 @@ def _learn(leaf: Any) -> None:
             containers.register(cls, NAMESPACE)
             _container_types.add(cls)
         else:
-            _leaf_types.add(cls)
+            leaf_types.add(cls)
 
 
 def _too_deep(tree: Any) -> NestingError:

@@ -26,6 +26,7 @@ SOURCES = {
     "torch repeated coo": lambda: torch.sparse_coo_tensor(PLACES.T, VALUES),
     "torch hybrid": lambda: torch.tensor(DENSE).to_sparse(1),
     "torch csr": lambda: torch.tensor(DENSE).to_sparse_csr(),
+    "torch unsorted csr": lambda: torch.sparse_csr_tensor([0, 2, 2, 4, 5], [3, 1, 0, 2, 3], [2.0, 1, 3, 4, 5]),
     "torch csc": lambda: torch.tensor(DENSE).to_sparse_csc(),
     "torch bsr": lambda: torch.tensor(DENSE).to_sparse_bsr((2, 2)),
     "tensorflow": lambda: tf.sparse.from_dense(DENSE),
@@ -61,8 +62,8 @@ def values_of(x):
 def test_every_layout_reaches_every_framework(source):
     x = SOURCES[source]()
     for target in TARGETS:
-        if source == "tensorflow repeated" and target == "tensorflow":
-            continue
+        if source in ("tensorflow repeated", "torch unsorted csr") and source.startswith(target):
+            continue  # It stays as it is, which its own framework refuses.
         np.testing.assert_array_equal(densify(br.convert(x, target), target), DENSE, strict=True)
         wide = br.convert({"x": x}, target, dtype="complex64" if target == "jax" else "float64", copy=True)[
             "x"

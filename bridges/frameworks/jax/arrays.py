@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -38,13 +39,13 @@ def jax_device(device: str) -> Any:
 
 
 @functools.cache
-def _name_of(sharding: jax.sharding.Sharding) -> str:
+def _name_of(sharding: Any) -> str:
     [gpu] = sharding.device_set
     return f"cuda:{gpu.local_hardware_id}"
 
 
 @functools.lru_cache(64)
-def _gpu_of(sharding: jax.sharding.Sharding) -> str | None:
+def _gpu_of(sharding: Any) -> str | None:
     """Return the GPU that holds all of an array with this sharding in its own memory, if there is one."""
     device, *others = sharding.device_set
     is_on_gpu = not others and device.platform in ("cuda", "gpu") and sharding.memory_kind == "device"
@@ -77,6 +78,7 @@ class JaxArrays(Arrays):
     device_alignment = 16
     strides = "permuted" if release(jax.__version__) >= (0, 8) else "compact"
     is_one_object_a_buffer = True
+    kind_of = staticmethod(attrgetter("dtype", "sharding"))
     sparse_layouts = ("coo", "csr")
 
     def owns(self, cls: type) -> bool:
@@ -146,14 +148,14 @@ class JaxArrays(Arrays):
         # Without a stream, the export blocks the host until `x` is ready.
         return self._export(x, stream)
 
-    def from_dlpack(self, producer: dlpack.Producer) -> jax.Array:
+    def from_dlpack(self, producer: dlpack.Producer) -> Array:
         kind, index = producer.__dlpack_device__()
         if kind != dlpack.CUDA:
             return jax.dlpack.from_dlpack(producer)
         return import_on_gpu(producer, jax_device(f"cuda:{index}"))
 
     @functools.cached_property
-    def from_capsule(self) -> Callable[[dlpack.Capsule], jax.Array]:  # type: ignore[override]
+    def from_capsule(self) -> Callable[[dlpack.Capsule], jax.Array]:
         return host_capsule_functions()[0]
 
     @functools.cached_property
@@ -188,12 +190,12 @@ class JaxArrays(Arrays):
         kind = x.aval
         if kind.dtype not in _ORDINARY or LOAN in x.__dict__ or 0 in kind.shape:
             return None
-        if target.strides == "compact":
-            try:
+        try:
+            if target.strides == "compact":
                 memoryview(x)
-            except BufferError:
+            elif x.platform() != "cpu" or x.is_deleted() or not x.unsafe_buffer_pointer():
                 return None
-        elif x.sharding.num_devices > 1 or x.is_deleted() or x.platform() != "cpu":
+        except (BufferError, ValueError, RuntimeError):  # It is sharded, transposed, deleted or on a GPU.
             return None
         if readonly.cells and readonly.is_protected(x.unsafe_buffer_pointer()):
             return None

@@ -14,9 +14,11 @@ IMPORT = "jaxlib._jax:dlpack_managed_tensor_to_buffer"
 EXPORT = "jaxlib._jax:buffer_to_dlpack_managed_tensor"
 HAS_STARTED = "jax._src.xla_bridge:backends_are_initialized"
 
+_from_dlpack: Callable[[dlpack.Producer], jax.Array] = jax.dlpack.from_dlpack
+
 
 def public_import(capsule: dlpack.Capsule) -> jax.Array:
-    return jax.dlpack.from_dlpack(dlpack.Offer(capsule))
+    return _from_dlpack(dlpack.Offer(capsule))
 
 
 def public_export(x: jax.Array, stream: int | None = None) -> dlpack.Capsule:
@@ -42,7 +44,7 @@ def host_capsule_functions() -> tuple[Callable[[dlpack.Capsule], jax.Array], Cal
 
 def import_on_gpu(producer: dlpack.Producer, gpu: jax.Device) -> jax.Array:
     if host_capsule_functions()[0] is public_import:
-        return jax.dlpack.from_dlpack(producer)
+        return _from_dlpack(producer)
     stream = gpu.get_stream_for_external_ready_events()
     imported: jax.Array = find(IMPORT)(producer.__dlpack__(stream=stream), gpu, stream)
     return imported

@@ -1,5 +1,7 @@
 """NumPy's arrays, which are also the common view of host memory."""
 
+from operator import attrgetter
+
 import numpy as np
 
 from bridges.arrays.dtypes import DType, is_text
@@ -15,6 +17,7 @@ class NumpyArrays(Arrays):
     xp = np
     has_read_only = True
     strides = "any"
+    kind_of = staticmethod(attrgetter("dtype"))
     sparse_layouts = ("coo", "csr", "csc")
 
     def owns(self, cls: type) -> bool:

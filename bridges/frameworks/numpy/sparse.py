@@ -19,8 +19,8 @@ def take_apart(x: Any) -> SparseParts:
     shape = tuple(map(int, x.shape))
     if x.format == "coo" or x.ndim != 2:
         listed = x.tocoo()
-        copied = "SciPy keeps the coordinates of each axis apart"
-        return SparseParts("coo", shape, listed.data, (np.stack(listed.coords, 1),), copied=copied)
+        apart = "SciPy keeps the coordinates of each axis apart"
+        return SparseParts("coo", shape, listed.data, (np.stack(listed.coords, 1),), copied=apart)
     copied = None
     if x.format not in ("csr", "csc") or not x.has_canonical_format:
         copied = "its values are repeated or in another order"

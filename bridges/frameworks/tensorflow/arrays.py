@@ -80,6 +80,7 @@ class TensorFlowArrays(Arrays):
     mutable = False
     alignment = device_alignment = ALIGNMENT
     takes_stream = False
+    kind_of = staticmethod(lambda x: (_dtype_number(x), _backing_device(x)))
     sparse_layouts = ("coo",)
     has_wide_coordinates = True
     datasets = (tf.data.Dataset, tf.distribute.DistributedDataset)
@@ -171,12 +172,16 @@ class TensorFlowArrays(Arrays):
     def fill(self, out: HostArray, x: Array) -> None:
         np.copyto(out, self.view(x) if self.device(x) == "cpu" else x.numpy(), casting="unsafe")
 
+    @functools.cached_property
+    def _has_only_cpus(self) -> bool:
+        return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
     def quick_view(self, x: Any) -> HostArray | None:
-        if _dtype_number(x) in _STANDARD and _backing_device(x) == _HOST:
+        if _dtype_number(x) in _STANDARD and (self._has_only_cpus or _backing_device(x) == _HOST):
             view = _numpy_view(x)
             if type(view) is not _ndarray:  # It gives a scalar where there are no axes.
                 view = _asarray(x)
-            view.setflags(False)
+            view.setflags(False)  # type: ignore[call-arg]
             # TensorFlow's own view does not lead back to `x`, and so not to its notes.
             return alias(view, writable=False, owner=x) if LOAN in x.__dict__ else view
         return None
@@ -190,8 +195,8 @@ class TensorFlowArrays(Arrays):
         return None
 
     def quick_capsule(self, x: tf.Tensor, target: Arrays) -> dlpack.Capsule | None:
-        if _dtype_number(x) in _ORDINARY and _backing_device(x) == _HOST and _size(x) > 1:
-            if LOAN in x.__dict__:
+        if _dtype_number(x) in _ORDINARY and (self._has_only_cpus or _backing_device(x) == _HOST):
+            if _size(x) < 2 or LOAN in x.__dict__:
                 return None
             capsule = _to_dlpack(x)
             return None if readonly.cells and readonly.is_protected(dlpack.start_of(capsule)) else capsule

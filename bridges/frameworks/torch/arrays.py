@@ -3,13 +3,14 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import optree
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from bridges.arrays import dlpack, dtypes, trees
 from bridges.arrays.devices import gpu_index, is_gpu
@@ -51,12 +52,16 @@ _Tensor, _from_numpy, _strided, _ndarray = torch.Tensor, torch.from_numpy, torch
 
 class TorchArrays(Arrays):
     name = "torch"
-    types = quick_types = (torch.Tensor,)
+    types = (torch.Tensor,)
     xp = torch
     strides = "forward"
+    kind_of = staticmethod(attrgetter("dtype", "device"))
     sparse_layouts = ("coo", "csr", "csc")
     has_wide_coordinates = True
     datasets = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
+
+    def has_shortcuts(self, cls: type) -> bool:
+        return cls is _Tensor
 
     def plain(self, x: torch.Tensor) -> torch.Tensor:
         if type(x) not in _DENSE:
@@ -159,9 +164,9 @@ class TorchArrays(Arrays):
             return detached.__dlpack__(stream=stream)
 
     def from_dlpack(self, producer: dlpack.Producer) -> torch.Tensor:
-        return torch.from_dlpack(producer)
+        return from_dlpack(producer)
 
-    from_capsule = staticmethod(torch.from_dlpack)
+    from_capsule = staticmethod(from_dlpack)  # type: ignore[assignment]
 
     def view(self, x: torch.Tensor) -> HostArray:
         # Unlike a capsule, `numpy()` also stops `resize_` from freeing the memory.
@@ -188,7 +193,7 @@ class TorchArrays(Arrays):
             super().fill(out, x.resolve_conj().resolve_neg().cpu())
 
     def quick_view(self, x: torch.Tensor) -> HostArray | None:
-        if type(x) is _Tensor and x.dtype in _STANDARD_NATIVE and not x.requires_grad:
+        if x.dtype in _STANDARD_NATIVE and not x.requires_grad:
             try:
                 return x.numpy()
             except (TypeError, RuntimeError):
@@ -196,7 +201,7 @@ class TorchArrays(Arrays):
         return None
 
     def quick_loan(self, x: torch.Tensor) -> HostArray | None:
-        if type(x) is _Tensor and x.dtype in _ORDINARY_NATIVE and not x.requires_grad:
+        if x.dtype in _ORDINARY_NATIVE and not x.requires_grad:
             try:
                 view = x.numpy()
                 if view.flags.c_contiguous and view.size and not x.data_ptr() % ALIGNMENT:

@@ -12,10 +12,11 @@ from bridges.frameworks.torch import internals
 
 def sparse_parts(x: torch.Tensor) -> SparseParts:
     shape = tuple(x.shape)
+    # torch does not check that compressed indices are in order, and those that came from SciPy often are not.
     if x.layout is torch.sparse_csr and len(shape) == 2:
-        return SparseParts("csr", shape, x.values(), (x.crow_indices(), x.col_indices()), is_canonical=True)
+        return SparseParts("csr", shape, x.values(), (x.crow_indices(), x.col_indices()))
     if x.layout is torch.sparse_csc and len(shape) == 2:
-        return SparseParts("csc", shape, x.values(), (x.ccol_indices(), x.row_indices()), is_canonical=True)
+        return SparseParts("csc", shape, x.values(), (x.ccol_indices(), x.row_indices()))
     copied = None if x.is_sparse else f"only torch has the layout {x.layout} with this shape"
     listed = x if x.is_sparse else x.to_sparse_coo()
     indices, values = internals.sparse_entries(listed)
