@@ -193,7 +193,7 @@ class JaxArrays(Arrays):
         try:
             if target.strides == "compact":
                 memoryview(x)
-            elif x.platform() != "cpu" or x.is_deleted() or not x.unsafe_buffer_pointer():
+            elif x.is_deleted() or x.platform() != "cpu" or not x.unsafe_buffer_pointer():
                 return None
         except (BufferError, ValueError, RuntimeError):  # It is sharded, transposed, deleted or on a GPU.
             return None
