@@ -10,7 +10,7 @@ import numpy as np
 import optree
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
+from torch.utils import dlpack as torch_dlpack
 
 from bridges.arrays import dlpack, dtypes, trees
 from bridges.arrays.devices import gpu_index, is_gpu
@@ -44,6 +44,7 @@ def _torch_dtype(dtype: DType) -> Any:
 _REAL = frozenset(dtype for dtype in dtypes.STANDARD if dtype.kind != "c")
 _STANDARD_NATIVE = frozenset(_torch_dtype(dtype) for dtype in dtypes.STANDARD)
 _ORDINARY_NATIVE = frozenset(_torch_dtype(dtype) for dtype in dtypes.ORDINARY)
+_to_dlpack: Callable[[torch.Tensor], dlpack.Capsule] = torch_dlpack.to_dlpack  # type: ignore[attr-defined]
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PER_THREAD_STREAM = 2
 _DENSE = (torch.Tensor, torch.nn.Parameter)
@@ -155,7 +156,7 @@ class TorchArrays(Arrays):
         # The capsule holds an alias, which `x.data = other` leaves alone.
         detached = x.detach()
         if stream is None or stream == (internals.raw_stream(x.get_device()) or dlpack.DEFAULT_STREAM):
-            return to_dlpack(detached)
+            return _to_dlpack(detached)
         # torch refuses the per-thread stream, which waits for the default stream anyway.
         stream = dlpack.DEFAULT_STREAM if stream == _PER_THREAD_STREAM else stream
         if x.get_device() == torch.cuda.current_device():
@@ -164,9 +165,9 @@ class TorchArrays(Arrays):
             return detached.__dlpack__(stream=stream)
 
     def from_dlpack(self, producer: dlpack.Producer) -> torch.Tensor:
-        return from_dlpack(producer)
+        return torch_dlpack.from_dlpack(producer)
 
-    from_capsule = staticmethod(from_dlpack)  # type: ignore[assignment]
+    from_capsule = staticmethod(torch_dlpack.from_dlpack)  # type: ignore[assignment]
 
     def view(self, x: torch.Tensor) -> HostArray:
         # Unlike a capsule, `numpy()` also stops `resize_` from freeing the memory.
