@@ -160,6 +160,9 @@ class Arrays:
         """Return the parts of a sparse array, a ragged one or text, and None for anything else."""
         return None
 
+    def register_container(self, cls: type) -> None:
+        """Teach `trees` to take one of this framework's classes apart, if it should. It is called once for each."""
+
     def from_sparse(self, parts: SparseParts) -> Array:
         """Return a sparse array over canonical parts, which are this framework's own arrays."""
         raise NotImplementedError

@@ -1,8 +1,8 @@
 """Batches of sequences that differ in length."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,8 +13,11 @@ from bridges.arrays.crossing import cross, from_host
 from bridges.arrays.dtypes import common_dtype, is_numeric
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
+from bridges.arrays.parts import RaggedParts
 from bridges.arrays.registry import arrays_named, arrays_of, resolve
 from bridges.errors import ArgumentError, UnsupportedArrayError
+
+_FIELDS = ("data", "lengths")
 
 
 @dataclass
@@ -125,17 +128,35 @@ def _remembering(origin: Arrays | None, ragged: Ragged) -> Ragged:
     return ragged
 
 
-def _split(ragged: Any) -> tuple[tuple[Array, Array], Arrays | None, tuple[str, str]]:
-    return (ragged.data, ragged.lengths), ragged._origin, ("data", "lengths")
+def register_ragged(cls: type, arrays: Arrays) -> None:
+    """Make a framework's ragged class a container of its data and lengths, so that gradients pass through it."""
+
+    def split(x: Array) -> tuple[tuple[Array, Array], _Lengths, tuple[str, str]]:
+        parts = arrays.take_apart(x)
+        assert isinstance(parts, RaggedParts)
+        return (parts.data, parts.lengths), _Lengths(parts.lengths), _FIELDS
+
+    def join(original: _Lengths, parts: Sequence[Array]) -> Array:
+        data, lengths = parts
+        return ragged_from(arrays, (data, original.lengths if lengths is None else lengths))
+
+    _register(cls, split, join)
 
 
-optree.register_pytree_node(
-    Ragged,  # type: ignore[arg-type]
-    _split,
-    ragged_from,  # type: ignore[arg-type]
-    path_entry_type=optree.GetAttrEntry,
-    namespace=trees.NAMESPACE,
-)
+@dataclass(frozen=True)
+class _Lengths:
+    """A gradient has None for its integers, but cannot be ragged without these. They are no part of the structure."""
+
+    lengths: Array = field(compare=False)
+
+
+def _register(cls: type, split: Callable[[Any], Any], join: Callable[[Any, Any], Any]) -> None:
+    optree.register_pytree_node(
+        cls, split, join, path_entry_type=optree.GetAttrEntry, namespace=trees.NAMESPACE
+    )
+
+
+_register(Ragged, lambda ragged: ((ragged.data, ragged.lengths), ragged._origin, _FIELDS), ragged_from)
 
 
 def mask_of(lengths: HostArray, steps: int) -> HostArray:

@@ -78,10 +78,15 @@ def _learn(leaf: Any) -> None:
     if cls in leaf_types or cls in _container_types:
         return
     is_container = isinstance(leaf, Mapping | list | tuple) or dataclasses.is_dataclass(cls)
+    arrays = arrays_of(leaf)
     with _lock:
+        if cls in leaf_types or cls in _container_types:  # Another thread was first.
+            return
+        if arrays is not None:
+            arrays.register_container(cls)
         if not optree.tree_is_leaf(leaf, none_is_leaf=True, namespace=NAMESPACE):
             _container_types.add(cls)
-        elif is_container and arrays_of(leaf) is None:
+        elif is_container and arrays is None:
             containers.register(cls, NAMESPACE)
             _container_types.add(cls)
         else:

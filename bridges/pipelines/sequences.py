@@ -8,6 +8,8 @@ import numpy as np
 
 from bridges.arrays import trees
 from bridges.arrays.memory import HostArray
+from bridges.arrays.parts import RaggedParts
+from bridges.arrays.registry import arrays_of
 from bridges.arrays.sequences import (
     Padded,
     Ragged,
@@ -45,6 +47,8 @@ def read_sequences(tape: Tape | None, batch: Any) -> Sequences:
         return _Joined(batch)
     if isinstance(batch, Padded):
         return _Stacked(tape, batch)
+    if (arrays := arrays_of(batch)) and isinstance(parts := arrays.take_apart(batch), RaggedParts):
+        return _Joined(Ragged(parts.data, parts.lengths))  # torch's strided nested tensors are leaves.
     # Thinc's two containers are known by their fields, since only its own folder may import it.
     fields = trees.children(batch) or {}
     if fields.keys() >= {"data", "lengths", "data_shape"}:

@@ -133,3 +133,14 @@ def test_a_parameter_that_is_rebound_to_its_own_view_frees_the_views_and_then_th
     del parameter
     gc.collect(0), gc.collect(0)
     assert memory() is None
+
+
+def test_paddles_aliases_do_not_lengthen_the_chain_either():
+    x, views = native.make("paddle", np.ones(4, "float32")), []
+    for _ in range(20):
+        view = br.to_numpy(x.detach())
+        x = br.to_paddle(view, copy=False)
+        views.append(weakref.ref(view))
+    assert sum(view() is not None for view in views) <= 2
+    view[0] = 5
+    assert x.tolist() == [5, 1, 1, 1]

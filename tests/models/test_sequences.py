@@ -141,3 +141,31 @@ def test_token_ids_and_a_residual_over_ragged_data():
 def test_bad_batches(batch, message):
     with pytest.raises(br.ArgumentError, match=message):
         br.with_padded(nn.Tanh())(batch)
+
+
+@pytest.mark.parametrize("form", ["ragged", "padded"])
+def test_thincs_own_containers(form):
+    api = need("thinc.api")
+    ops, lstm = api.NumpyOps(), nn.LSTM(4, 3, batch_first=True, bidirectional=True)
+
+    def pack(arrays):
+        if form == "padded":
+            return ops.list2padded(arrays)
+        return api.Ragged(np.concatenate(arrays), np.array(LENGTHS, "int32"))
+
+    def unpack(batch, like):
+        if form == "padded":
+            return ops.padded2list(api.Padded(batch.data, like.size_at_t, like.lengths, like.indices))
+        return np.split(batch.data, np.cumsum(LENGTHS)[:-1])
+
+    xs = [torch.tensor(x, requires_grad=True) for x in SEQUENCES]
+    expected = [lstm(x)[0] for x in xs]
+    dys = [data(length, 6, seed=9) for length in LENGTHS]
+    torch.autograd.backward(expected, [torch.tensor(dy) for dy in dys])
+
+    batch = pack(SEQUENCES)
+    (y, (last, _)), backward = br.with_padded(lstm).forward(batch)
+    assert type(y) is type(batch)
+    assert_trees_close(unpack(y, batch), expected)
+    assert_trees_close(last[0], torch.stack([steps[-1, :3] for steps in expected]))
+    assert_trees_close(unpack(backward((pack(dys), None)), batch), [x.grad for x in xs])

@@ -8,7 +8,7 @@ import paddle
 from bridges.arrays import dtypes
 from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array, Arrays
-from bridges.arrays.memory import HostArray, address, array_at
+from bridges.arrays.memory import HostArray, address, array_at, holder_of
 from bridges.arrays.origins import share_second_hand
 
 _HOST = paddle.CPUPlace()
@@ -52,6 +52,15 @@ class PaddleArrays(Arrays):
         return "cpu" if x.place.is_cpu_place() else str(x.place)
 
     def share(self, view: HostArray) -> Array:
+        # Paddle's aliases of a tensor do not get its notes, so its own memory is recognised here.
+        own: Any = holder_of(view)
+        if (
+            isinstance(own, paddle.Tensor)
+            and view.flags.c_contiguous
+            and own.is_contiguous()
+            and (own.data_ptr(), own.size, self.dtype(own)) == (address(view), view.size, view.dtype)
+        ):
+            return own.detach().reshape(view.shape)
         # Paddle's DLPack import frees under one global lock, and so hangs on memory that has been
         # through Paddle before. Its NumPy import does not, but it takes only flat standard dtypes.
         if view.flags.c_contiguous and view.dtype in dtypes.STANDARD:

@@ -15,6 +15,7 @@ from bridges.arrays.framework import LOAN, Array, Arrays, Pool
 from bridges.arrays.memory import ALIGNMENT, HostArray, alias, is_shareable
 from bridges.arrays.origins import share_second_hand
 from bridges.arrays.parts import Parts, RaggedParts, SparseParts, Text
+from bridges.arrays.sequences import register_ragged
 from bridges.errors import DeviceError
 from bridges.frameworks.tensorflow import internals
 
@@ -125,10 +126,15 @@ class TensorFlowArrays(Arrays):
             return Text(_decoded(np.asarray(self._read(x).numpy(), object)))
         return None
 
+    def register_container(self, cls: type) -> None:
+        if issubclass(cls, tf.RaggedTensor):
+            register_ragged(cls, self)
+
     def from_sparse(self, parts: SparseParts) -> tf.SparseTensor:
         return tf.SparseTensor(parts.indices[0], parts.values, parts.shape)
 
     def from_ragged(self, data: Array, lengths: Array) -> tf.RaggedTensor:
+        lengths = lengths if lengths.dtype == tf.int32 else tf.cast(lengths, tf.int64)
         return tf.RaggedTensor.from_row_lengths(data, lengths, validate=False)
 
     def from_text(self, strings: HostArray) -> tf.Tensor | None:

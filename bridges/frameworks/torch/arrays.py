@@ -20,6 +20,7 @@ from bridges.arrays.memory import ALIGNMENT, HostArray, alias
 from bridges.arrays.origins import share_second_hand
 from bridges.arrays.parts import Parts, SparseParts
 from bridges.arrays.ranges import range_makers
+from bridges.arrays.sequences import register_ragged
 from bridges.frameworks.torch import internals, sparse
 
 _NAMES = {
@@ -117,6 +118,11 @@ class TorchArrays(Arrays):
         if x.is_nested:
             return sparse.nested_parts(x)
         return None if x.layout is _strided or x.is_mkldnn else sparse.sparse_parts(x)
+
+    def register_container(self, cls: type) -> None:
+        # Only the jagged layout has a class of its own.
+        if cls.__module__.startswith("torch.nested"):
+            register_ragged(cls, self)
 
     def from_sparse(self, parts: SparseParts) -> torch.Tensor:
         return sparse.sparse_tensor(parts)

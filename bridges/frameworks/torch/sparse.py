@@ -1,6 +1,7 @@
 """torch's sparse and nested tensors, taken apart and put together."""
 
 import functools
+import threading
 import warnings
 
 import torch
@@ -8,6 +9,13 @@ import torch
 from bridges.arrays.parts import RaggedParts, SparseParts
 from bridges.errors import UnsupportedArrayError
 from bridges.frameworks.torch import internals
+
+
+class _Latest(threading.local):
+    offsets: torch.Tensor | None = None
+
+
+_LATEST = _Latest()
 
 
 def sparse_parts(x: torch.Tensor) -> SparseParts:
@@ -43,7 +51,7 @@ def _use_up_notices() -> None:
 
 
 def nested_parts(x: torch.Tensor) -> RaggedParts:
-    """The data keeps its history, so that gradients can pass through a nested tensor."""
+    """Return the parts of a nested tensor. The data keeps its history, so that gradients can pass."""
     is_jagged = x.layout is torch.jagged and isinstance(x.shape[1], torch.SymInt)
     if is_jagged and x.lengths() is None:  # type: ignore[attr-defined]
         offsets = x.offsets()  # type: ignore[attr-defined]
@@ -61,4 +69,13 @@ def nested_parts(x: torch.Tensor) -> RaggedParts:
 
 def nested_tensor(data: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(data.device)
-    return torch.nested.nested_tensor_from_jagged(data, offsets)
+    # torch combines two nested tensors only if they have the very same offsets, as a model's arguments may need.
+    latest = _LATEST.offsets
+    if (
+        latest is None
+        or latest.is_inference()
+        or latest.device != offsets.device
+        or not latest.equal(offsets)
+    ):
+        _LATEST.offsets = offsets
+    return torch.nested.nested_tensor_from_jagged(data, _LATEST.offsets)
