@@ -23,6 +23,7 @@ MAX_KEPT = 32
 _ABSENT: Any = object()
 
 _Trace = TypeVar("_Trace")
+_Result = TypeVar("_Result")
 
 
 @dataclass(eq=False)
@@ -36,7 +37,7 @@ class _Refusal:
     """Keeps a kind of call eager until it is worth another attempt, since a cache is written only once."""
 
     def __init__(self, watcher: Watcher | Promise, previous: "_Refusal | None") -> None:
-        self.reason, self.written = watcher.reason, watcher.written
+        self.reason, self.written, self.has_failed = watcher.reason, watcher.written, watcher.has_failed
         self.patience: int = PATIENCE * (previous.patience if previous else 1)
         self.quiet_calls = 0
 
@@ -68,7 +69,7 @@ class TraceCache(Generic[_Trace]):
         self._oldest_first: list[_Kept[_Trace]] = []
         self._refusals: dict[Hashable, _Refusal] = {}
         self._misses: Counter[Hashable] = Counter()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def values(self) -> list[_Trace]:
         return [kept.trace for kept in self._oldest_first if kept.trace is not None]
@@ -84,7 +85,7 @@ class TraceCache(Generic[_Trace]):
         if key is None:
             self.eager_reason = "one of its arguments is an object that can change unseen"
             return None
-        with self._lock:
+        with self.lock:
             variants = self._kept.get(key, [])
             for kept in variants:
                 if kept.watcher.reason is not None:
@@ -99,13 +100,17 @@ class TraceCache(Generic[_Trace]):
 
     def forget(self, key: Hashable) -> None:
         """Try `key` again at its next call, since it was a bad input that stopped its trace."""
-        with self._lock:
-            failed = [kept for kept in self._kept.get(key, ()) if kept.watcher.reason is not None]
-            for kept in failed:
-                self._drop(kept)
-            if self._refusals.pop(key, None) or failed:
+        with self.lock:
+            for kept in self._kept.get(key, ()):
+                if kept.watcher.has_failed:
+                    kept.watcher.reason, kept.watcher.has_failed = None, False
+            if key in self._refusals and self._refusals[key].has_failed:
+                del self._refusals[key]
                 self.count -= 1
-                self.eager_reason = None
+
+    def rehearse(self, call: Call, work: Callable[[], _Result]) -> _Result:
+        """Run `work` to its end, and then undo what the guest's Python code wrote and drew."""
+        return Watcher(self.guest, self.engine, _statics(call), self.lock).rehearse(work)
 
     def _is_worth_tracing(self, key: Hashable) -> bool:
         if (refusal := self._refusals.get(key)) is not None and not refusal.is_over():
@@ -125,12 +130,11 @@ class TraceCache(Generic[_Trace]):
     def _trace(self, key: Hashable, call: Call, make: Callable[[Watcher | Promise], _Trace]) -> _Trace | None:
         self.count += 1
         self._misses.pop(key, None)
-        statics = [leaf for leaf in call.leaves if arrays_of(leaf) is None]
         kept: _Kept[_Trace] = _Kept(
             key,
-            Promise(self.guest, self._lock)
+            Promise(self.guest, self.lock)
             if self.is_promised
-            else Watcher(self.guest, self.engine, statics, self._lock),
+            else Watcher(self.guest, self.engine, _statics(call), self.lock),
         )
         try:
             kept.trace = make(kept.watcher)
@@ -155,6 +159,10 @@ class TraceCache(Generic[_Trace]):
         self._kept[kept.key].remove(kept)
         if not self._kept[kept.key]:
             del self._kept[kept.key]
+
+
+def _statics(call: Call) -> list[object]:
+    return [leaf for leaf in call.leaves if arrays_of(leaf) is None]
 
 
 def remembered(cache: dict[Any, _Trace], key: Hashable, make: Callable[[], _Trace]) -> _Trace:

@@ -1,6 +1,6 @@
 """A guest whose weights are found, and whose changes are noticed, by walking its attributes."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 from bridges.arrays.framework import Array
@@ -16,11 +16,12 @@ class WatchedGuest(Guest):
         ignored: The attributes in which the library keeps its own books.
         weight_settings: The attributes of a weight's holder that a trace depends on.
         runs_on_a_replica: Whether a closure that refers to the model sees other weights than the call does.
+        may_gain_weights: Whether it has parts that a later call may still build.
     """
 
     ignored: Collection[str] = ()
     weight_settings: Collection[str] = ()
-    runs_on_a_replica = False
+    runs_on_a_replica = may_gain_weights = False
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -57,6 +58,14 @@ class WatchedGuest(Guest):
             self._revision = revision
         return self.known_weights
 
+    def forget_weights(self) -> None:
+        """Make the next call of `weights` look for them again."""
+        self._revision = -1
+
+    def global_settings(self) -> Hashable:
+        """Return the settings of the whole library that a trace takes for granted."""
+        return None
+
     def roots(self) -> list[object]:
         """Return the objects from which a call can reach all of the model's settings."""
         return [self.model]
@@ -67,6 +76,12 @@ class WatchedGuest(Guest):
         """A call with no effect: the weights have `values`, and what they have afterwards is returned."""
         with bound(values):
             return self(inputs, mode), [weight.read() for weight in values]
+
+    def call_and_keep(
+        self, values: Mapping[Weight, Array], inputs: Inputs, mode: Mode, is_traced: bool
+    ) -> tuple[Outputs, list[Array]]:
+        """Do the same as `call_with`, and keep what the model writes to itself even if it runs on a replica."""
+        return self.call_with(values, inputs, mode)
 
     def parts(self, is_wanted: Callable[[Any], bool]) -> list[Any]:
         return [node for node in self.settings.found.values() if is_wanted(node)]

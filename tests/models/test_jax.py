@@ -1,3 +1,7 @@
+import dataclasses
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -70,7 +74,7 @@ def test_an_optimizer_refuses_a_raw_immutable_model():
 
 
 @pytest.mark.parametrize("caller", ["numpy", "torch"])
-@pytest.mark.parametrize("compile", [True, False])
+@pytest.mark.parametrize("compile", [None, True, False])
 def test_results_that_repeat_a_constant_a_parameter_or_each_other_are_the_callers_own(caller, compile):
     constant = jax.numpy.ones(X.shape)
 
@@ -121,3 +125,173 @@ def test_an_interrupted_step_loses_no_optimizer_state(monkeypatch):
     for index in (0, 1, 1):
         step(index)
     assert_trees_close(*(model.params for model in models))
+
+
+def test_leaves_whose_names_collide_are_all_trained():
+    params = {"a": {"b": np.float32(2)}, "a.b": np.float32(3), "a.b_1": np.float32(5)}
+    model = br.wrap(lambda p, x: x * p["a"]["b"] * p["a.b"] * p["a.b_1"], framework="jax", params=params)
+    model.forward(np.float32(1))[1]()
+    assert {name: float(g) for name, g in model.gradients().items()} == {"a.b_2": 15, "a.b": 10, "a.b_1": 6}
+
+
+def test_linens_apply_is_a_function_of_the_variables():
+    norm = need("flax.linen").BatchNorm(use_running_average=False)
+    variables = norm.init(jax.random.key(0), X)
+    y, updated = norm.apply(variables, X, mutable=["batch_stats"])
+    model = br.wrap(norm.apply, framework="jax", params=variables)
+    assert_trees_close(model(X, mutable=["batch_stats"]), (y, updated))
+    assert list(model.parameters()) == ["params.bias", "params.scale"]
+
+    dense = need("flax.linen").Dense(3)
+    variables = dense.init(jax.random.key(0), X)
+    found, backward = br.wrap(dense.apply, framework="jax", params=variables).forward(X)
+    assert_trees_close((found, backward(DY)), jax_gradients(dense.apply, variables, X, DY)[:2])
+
+
+@pytest.mark.parametrize("collection", ["batch_stats", "totals"])
+def test_linen_variables_with_no_params(collection):
+    linen = need("flax.linen")
+
+    class Total(linen.Module):
+        @linen.compact
+        def __call__(self, x, train=False):
+            total = self.variable(collection, "total", jax.numpy.ones, ())
+            if train:
+                total.value += 1
+            return x * total.value
+
+    model = br.wrap(Total(), params=Total().init(jax.random.key(0), X))
+    assert_trees_close(model.forward(X)[0], 2 * X)
+    assert (model.parameters(), model.params) == ({}, {collection: {"total": 2}})
+
+
+def test_nnx_variables_are_found_wherever_nnx_finds_them():
+    nnx = need("flax.nnx")
+    Pair = jax.tree_util.register_dataclass(
+        dataclasses.make_dataclass("Pair", ["first", "second"], slots=True)
+    )
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.pair = nnx.data(Pair(nnx.Param(jax.numpy.ones(4)), nnx.Param(np.full(4, 2, "float32"))))
+            self.tree = nnx.Param({"a": jax.numpy.ones(4), "b": jax.numpy.ones(4)})
+
+        def __call__(self, x):
+            tree = self.tree.get_value()
+            return (x * self.pair.first * self.pair.second * tree["a"] + tree["b"] ** 2).sum()
+
+    net = Net()
+    model = br.wrap(net)
+    model.forward(X)[1]()
+    gradients = [model.gradients()[name] for name in ("pair.first", "pair.second", "tree.a", "tree.b")]
+    assert_trees_close(gradients, jax.tree.leaves(nnx.grad(lambda net: net(X))(net)))
+    br.SGD(model, lr=0.1).step()
+    assert_trees_close(model(X), net(X))
+    assert_trees_close(net.tree.get_value()["b"], np.full(4, -0.2, "float32"))
+
+
+def test_layers_that_were_built_frozen_stay_so():
+    nnx, eqx = need("flax.nnx"), need("equinox")
+    norm = nnx.BatchNorm(4, use_running_average=True, rngs=nnx.Rngs(0))
+    for net in (nnx.Sequential(norm), nnx.Sequential(nnx.Dropout(0.5, deterministic=True))):
+        assert_trees_close(br.wrap(net).forward(X + 3)[0], net(X + 3))
+    assert_trees_close(br.wrap(eqx.nn.Sequential([eqx.nn.Dropout(0.5, inference=True)])).forward(X)[0], X)
+
+    net = nnx.Sequential(norm, nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    model = br.wrap(net)
+    net.eval()
+    assert not model.forward(X)[0].all()
+    assert not norm.mean[...].any()
+
+
+def test_what_an_nnx_model_writes_to_itself_is_kept():
+    nnx = need("flax.nnx")
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.linear, self.calls = nnx.Linear(4, 3, rngs=nnx.Rngs(0)), 0
+            self.steps, self.seen = nnx.Variable(0), []
+
+        def __call__(self, x):
+            self.calls += 1
+            self.steps.set_value(self.steps.get_value() + 1)
+            self.seen.append(len(x))
+            self.linear.bias[...] += 1
+            self.sow(nnx.Intermediate, "hidden", hidden := self.linear(x))
+            return hidden * self.calls
+
+    net, twin = Net(), Net()
+    model = br.wrap(net)
+    for _ in range(2):
+        assert_trees_close(model.forward(X)[0], twin(X))
+        assert_trees_close(model(X), twin(X))
+    assert_trees_close(net(X), twin(X))
+    assert (net.calls, net.seen) == (twin.calls, twin.seen)
+    assert_trees_close(*(jax.tree.leaves(nnx.state(each)) for each in (net, twin)))
+
+
+def test_an_nnx_closure_over_the_model_sees_its_trained_weights():
+    nnx = need("flax.nnx")
+    linear = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    net = nnx.Sequential(linear, lambda x: linear(x))
+    model = br.wrap(net)
+    model(X)
+    linear.kernel[...] *= 2
+    assert_trees_close(model(X), net(X))
+
+
+def test_an_eager_pass_keeps_its_own_random_numbers():
+    model = br.wrap(lambda x: (x * np.float32(np.random.rand()), x), framework="jax")
+    (y, _), backward = model.forward(X)
+    assert_trees_close(backward((X, None)), y)
+
+
+@pytest.mark.parametrize("compile", [None, False])
+@pytest.mark.parametrize("name", ["jax-function", "flax-nnx"])
+def test_threads_never_see_each_others_parameters(name, compile):
+    model = build(name, compile=compile).model
+    zeros = {key: np.zeros(value.shape, "float32") for key, value in model.parameters().items()}
+    expected = model(X)
+
+    def work(index):
+        if index % 2:
+            return assert_trees_close(model.apply((X,), params=zeros, training=False).y, 0 * expected)
+        assert not any(isinstance(value, jax.core.Tracer) for value in model.parameters().values())
+        return assert_trees_close(model(X), expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(24)))
+
+
+def test_threads_that_train_each_get_their_own_key():
+    model = br.wrap(lambda x, key: jax.random.uniform(key), framework="jax")
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: model.forward(X)[0].item(), range(200)))) == 200
+
+
+def test_only_so_many_shapes_stay_compiled(monkeypatch):
+    monkeypatch.setattr("bridges.frameworks.jax.shim.MAX_SHAPES", 2)
+    model, client = br.wrap(lambda x: x * x, framework="jax"), jax.devices("cpu")[0].client
+    counts = []
+    for size in range(1, 6):
+        x = data(size, 7)
+        assert_trees_close(model.forward(x)[1](x), 2 * x * x)
+        if size in (2, 5):
+            gc.collect()
+            counts.append(len(client.live_executables()))
+    assert counts[1] <= counts[0]
+
+
+def test_jax_still_knows_the_option_that_turns_command_buffers_off():
+    from bridges.frameworks.jax.programs import GPU_OPTIONS
+
+    assert_trees_close(jax.jit(lambda x: 2 * x, compiler_options=GPU_OPTIONS)(X), 2 * X)
+
+
+def test_nnx_still_has_the_private_attributes_that_we_read():
+    from bridges.frameworks.jax import internals
+
+    linear = need("flax.nnx").Linear(1, 1, rngs=need("flax.nnx").Rngs(0))
+    assert getattr(linear.kernel, internals.NNX_VALUE) is linear.kernel.get_raw_value()
+    assert isinstance(getattr(linear.kernel, internals.NNX_METADATA), dict)
+    assert vars(linear).keys() >= set(internals.NNX_BOOK_KEEPING)

@@ -53,3 +53,20 @@ def import_on_gpu(producer: dlpack.Producer, gpu: jax.Device) -> jax.Array:
 def has_started() -> bool:
     """Tell whether JAX has set up its devices. Every public way to ask would set them up."""
     return bool(require(HAS_STARTED, "share_gpu_memory")())
+
+
+def has_value_in(variable: object, name: str) -> bool:
+    """Whether an NNX or Keras variable still keeps its array in the private attribute `name`.
+
+    Reading it there needs no Python call, where the public way needs several for each weight at each call.
+    """
+    return isinstance(getattr(variable, name, None), jax.Array)
+
+
+NNX_VALUE, NNX_METADATA, NNX_TRACE_STATE, KERAS_VALUE = (
+    "_raw_value",
+    "_var_metadata",
+    "_pytree__state",
+    "_value",
+)
+NNX_BOOK_KEEPING = (NNX_TRACE_STATE, "_pytree__nodes")

@@ -1,194 +1,233 @@
-"""A guest as a pure function of flat lists, with its compiled forward and backward passes."""
+"""A guest as a pure function of one flat list of arrays, eager or compiled."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
-from bridges.autodiff.tape import Flags, Gradients, Pullback
+from bridges.arrays.registry import arrays_of
 from bridges.autodiff.weights import Weight
-from bridges.frameworks.jax.arrays import ARRAYS
+from bridges.errors import BackwardError
+from bridges.frameworks.jax.pullbacks import Function, Linearization, conjugated, is_inexact, replaced
+from bridges.frameworks.jax.weights import as_data
 from bridges.models.calls import Call
+from bridges.models.guest import Outputs
+from bridges.models.traces import same_results, static_key
+from bridges.models.tracing.watcher import NeedsEager, Promise, Watcher
 from bridges.models.watched import WatchedGuest
+
+__all__ = ["EagerProgram", "Layout", "Program", "TracedProgram", "conjugated"]
+
+# XLA's command buffers fail on memory that was imported from another framework.
+GPU_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
 
 
 @jax.tree_util.register_static
 @dataclass(eq=False)
 class Layout:
-    """What a trace learned. It leaves `jit` as a static output, so each compiled shape has its own."""
+    """What a run of the guest has shown. It passes through JAX's transformations as a static output.
+
+    Attributes:
+        constants: The output leaves that are not JAX's arrays.
+        updated: The weights whose new values follow the outputs.
+    """
 
     structure: trees.Structure
-    constants: list[Any]  # the leaves that are no arrays
-    updated: list[int]  # the weights whose new values follow the outputs
-    vjp: Any = None
-    forwarded: tuple[int | None, ...] = ()  # for each residual, the primal that it is, if it is one
+    constants: list[Any]
+    updated: list[Weight]
+    linearization: Linearization | None = None
+    has_constant_arrays: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.has_constant_arrays = any(map(arrays_of, self.constants))
 
 
-def _replaced(items: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    result = list(items)
-    for index, value in zip(indices, values):
-        result[index] = value
-    return result
+@jax.tree_util.register_static
+class _Number(int):
+    pass
 
 
-def _is_inexact(x: Any) -> bool:
-    return x is not None and bool(jnp.issubdtype(x.dtype, jnp.inexact))
-
-
-def conjugated(arrays: Sequence[Array | None]) -> list[Array | None]:
-    """JAX's complex gradients are the conjugates of the other frameworks'."""
-    return [jnp.conj(x) if x is not None and x.dtype.kind == "c" else x for x in arrays]
-
-
-def are_new(results: Sequence[Array | None], arguments: Sequence[Array]) -> bool:
-    """XLA gives each result of a compiled call a buffer of its own, but JAX may hand an argument back."""
-    return not jax.config.jax_disable_jit and set(map(id, results)).isdisjoint(map(id, arguments))
-
-
-class Function:
-    """From a list of arrays to a list of arrays or Nones. Its gradient is a `Function` again."""
-
-    def __init__(self, function: Callable[[list[Any]], list[Any]], sources: list[int], compile: bool) -> None:
-        self.function, self.sources, self.compile = function, sources, compile
-        self.run = jax.jit(function) if compile else function
-        self._gradients: dict[tuple[Flags, Flags], Function] = {}
-
-    def gradient(self, count: int, given: Flags, wanted: Flags) -> "Function":
-        """Takes this function's `count` arguments and then the cotangents. It computes the outputs anew."""
-        if (given, wanted) not in self._gradients:
-            chosen = [source for source, flag in zip(self.sources, wanted) if flag]
-
-            def gradient(arguments: list[Any]) -> list[Any]:
-                primals, cotangents = arguments[:count], [x for x in arguments[count:] if x is not None]
-
-                def outputs(sources: list[Array]) -> list[Array]:
-                    results = self.function(_replaced(primals, chosen, sources))
-                    return [y for y, flag in zip(results, given) if flag]
-
-                pull = jax.vjp(outputs, [primals[index] for index in chosen])[1]
-                found = iter(conjugated(pull(conjugated(cotangents))[0]))
-                return [next(found) if flag else None for flag in wanted]
-
-            sources = [*self.sources, *range(count, count + len(given))]
-            self._gradients[given, wanted] = Function(gradient, sources, self.compile)
-        return self._gradients[given, wanted]
+Results = tuple[list[Array | None], list[Array], Layout]
+Forward = Callable[[list[Array]], tuple[list[Array | None], list[Array], Layout, list[Array]]]
+GuestCall = Callable[..., tuple[Outputs, list[Array]]]
 
 
 class Program:
-    """The primals are the input arrays, and then the values of all weights."""
+    """One kind of call. Its arguments, the primals, are the input arrays and then the values of all weights."""
 
-    def __init__(self, guest: WatchedGuest, call: Call, positions: list[int], watcher: Any) -> None:
-        compile = watcher is not None
-        self.guest, self.mode, self.structure, self.positions = guest, call.mode, call.structure, positions
-        self.constants = _replaced(call.leaves, positions, [None] * len(positions))
-        self.weights: list[Weight] = list(guest.known_weights.values())
-        places = {key: place for place, key in enumerate([*positions, *self.weights])}
+    def __init__(self, guest: WatchedGuest, weights: list[Weight], call: Call, positions: list[int]) -> None:
+        self.guest, self.weights, self.positions = guest, weights, positions
+        self.mode, self.structure, self.batch = call.mode, call.structure, call.batch
+        self.constants = replaced(call.leaves, positions, [None] * len(positions))
+        places = {key: place for place, key in enumerate([*positions, *weights])}
         self.sources = [places[key] for key in (*call.tracked, *call.weights)]
-        self.compilations = 0
-        jit = jax.jit if compile else lambda function, **options: function
-        self.forward = (
-            jit(lambda primals: watcher.run(lambda: self._forward(primals))) if compile else self._forward
-        )
-        self.backward = jit(self._backward, static_argnums=2)
-        self.again = Function(lambda primals: self._pure(primals)[0], self.sources, compile)
+        self.axes = [0] * len(positions) + [0 if weight in call.mapped else None for weight in weights]
+        # All the state that a batched call was given comes back with the batch's axis, changed or not.
+        self.returned = set() if call.batch is None else {w for w in call.values if not w.is_parameter}
 
-    def _pure(self, primals: list[Array]) -> tuple[list[Array | None], list[Array], Layout]:
+    def describe(self, primals: list[Array]) -> Results:
+        """Run the guest for the shapes of its results, without computing them if it can be traced."""
+        run = functools.partial(self.evaluate, self.guest.call_with)
+        try:
+            results: Results = jax.eval_shape(run, primals)
+        except Exception:  # It needs values. A real fault recurs.
+            results = run(primals)
+        return results
+
+    def evaluate(self, call_guest: GuestCall, primals: list[Array]) -> Results:
+        run = functools.partial(self._evaluate_one, call_guest)
+        return (
+            run(primals) if self.batch is None else jax.vmap(run, (self.axes,), axis_size=self.batch)(primals)
+        )
+
+    def _evaluate_one(self, call_guest: GuestCall, primals: list[Array]) -> Results:
         count = len(self.positions)
-        tensors, values = primals[:count], primals[count:]
+        tensors, values = primals[:count], list(map(as_data, primals[count:]))
+        given = values
         if self.mode.precision and not self.guest.casts_itself:
-            tensors = [self._narrowed(x) for x in tensors]
-            values = [self._narrowed(x) if w.is_parameter else x for w, x in zip(self.weights, values)]
-        inputs = self.structure.unflatten(_replaced(self.constants, self.positions, tensors))
-        outputs, after = self.guest.call_with(dict(zip(self.weights, values)), inputs, self.mode)
+            tensors = list(map(self._narrowed, tensors))
+            given = [self._narrowed(x) if w.is_parameter else x for w, x in zip(self.weights, values)]
+        inputs = self.structure.unflatten(replaced(self.constants, self.positions, tensors))
+        outputs, after = call_guest(dict(zip(self.weights, given)), inputs, self.mode)
         leaves, structure = trees.flatten(outputs)
-        updated = [
-            i
-            for i, weight in enumerate(self.weights)
-            if not weight.is_parameter and after[i] is not values[i]
-        ]
+        updated = {
+            weight: jax.numpy.asarray(new).astype(value.dtype)
+            for weight, value, old, new in zip(self.weights, values, given, after)
+            if new is not old or weight in self.returned
+        }
         arrays = [y if isinstance(y, jax.Array) else None for y in leaves]
         constants = [None if isinstance(y, jax.Array) else y for y in leaves]
-        return (
-            arrays,
-            [after[i].astype(values[i].dtype) for i in updated],
-            Layout(structure, constants, updated),
-        )
+        return arrays, list(updated.values()), Layout(structure, constants, list(updated))
 
     def _narrowed(self, x: Array) -> Array:
         return x.astype(self.mode.precision) if x.dtype == "float32" else x
 
-    def _forward(self, primals: list[Array]) -> tuple[list[Array | None], list[Array], Layout, list[Array]]:
-        self.compilations += 1
+    def _with_vjp(self, run: Callable[[list[Array]], Results], primals: list[Array]) -> tuple[Any, Results]:
+        def differentiable(sources: list[Array]) -> tuple[list[Array], Results]:
+            results = run(replaced(primals, self.sources, sources))
+            return list(filter(is_inexact, results[0])), results
+
+        return jax.vjp(differentiable, [primals[index] for index in self.sources], has_aux=True)[1:]
+
+
+def _uncompiled(function: Callable[..., Any], **options: object) -> Callable[..., Any]:
+    return function
+
+
+class EagerProgram(Program):
+    """Runs the guest's Python code at each call. Its arguments may be tracers of a host's transformation."""
+
+    def forward(self, primals: list[Array]) -> tuple[list[Array | None], list[Array], Layout, list[Array]]:
+        run = functools.partial(self.evaluate, functools.partial(self.guest.call_and_keep, is_traced=False))
         if not self.sources:
-            return *self._pure(primals), []
+            return *run(primals), []
+        vjp, (arrays, state, layout) = self._with_vjp(run, primals)
+        again = Function(self._repeater(arrays), self.sources, _uncompiled)
+        linearization = Linearization(vjp, primals, arrays, again, is_compiled=False)
+        return arrays, state, replace(layout, linearization=linearization), linearization.new_residuals(vjp)
 
-        def differentiable(sources: list[Array]) -> tuple[list[Array], Any]:
-            results = self._pure(_replaced(primals, self.sources, sources))
-            return list(filter(_is_inexact, results[0])), results
+    def _repeater(self, first: list[Array | None]) -> Callable[[list[Array]], list[Any]]:
+        """Return a function that runs the guest again for a higher derivative, and checks that it agrees."""
+        expected = [y if is_inexact(y) else None for y in first]
 
-        _, vjp, (arrays, state, layout) = jax.vjp(
-            differentiable, [primals[i] for i in self.sources], has_aux=True
-        )
-        residuals, layout.vjp = jax.tree.flatten(vjp)
-        # XLA would copy an argument that is returned, which is every weight matrix.
-        places = {id(primal): place for place, primal in enumerate(primals)}
-        layout.forwarded = tuple(places.get(id(residual)) for residual in residuals)
-        return arrays, state, layout, [r for r, place in zip(residuals, layout.forwarded) if place is None]
+        def repeat(primals: list[Array]) -> list[Any]:
+            outputs = self.evaluate(self.guest.call_with, primals)[0]
+            for old, new in zip(expected, outputs):
+                value = new.to_concrete_value() if isinstance(new, jax.core.Tracer) else new
+                if (
+                    old is not None
+                    and value is not None
+                    and not same_results(np.asarray(old), np.asarray(value))
+                ):
+                    raise BackwardError(
+                        f"this derivative runs {self.guest.name} again, and that gave other outputs. "
+                        "Draw its random numbers from a JAX key, and keep its counters in its state"
+                    )
+            return outputs
 
-    def _backward(
-        self, held: tuple[Layout, list[Array]], cotangents: list[Array], wanted: Flags
-    ) -> Gradients:
-        layout, residuals = held
-        [gradients] = layout.vjp.unflatten(residuals)(conjugated(cotangents))
-        return conjugated([gradient if flag else None for gradient, flag in zip(gradients, wanted)])
-
-
-class RecomputingPullback(Pullback):
-    arrays = ARRAYS
-
-    def __init__(self, function: Function, primals: list[Any]) -> None:
-        self.function, self.primals = function, primals
-
-    def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
-        return self.differentiate(cotangents, wanted)[0]
-
-    def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
-        given = tuple(array is not None for array in cotangents)
-        gradient = self.function.gradient(len(self.primals), given, tuple(wanted))
-        arguments = [*self.primals, *cotangents]
-        return gradient.run(arguments), RecomputingPullback(gradient, arguments)
+        return repeat
 
 
-class ResidualPullback(RecomputingPullback):
+class TracedProgram(Program):
+    """Traces the guest under a watcher, once for each set of shapes."""
+
     def __init__(
         self,
-        program: Program,
-        primals: list[Array],
-        layout: Layout,
-        residuals: list[Array],
-        floats: list[bool],
+        guest: WatchedGuest,
+        weights: list[Weight],
+        call: Call,
+        positions: list[int],
+        watcher: Watcher | Promise,
     ) -> None:
-        super().__init__(program.again, primals)
-        self.program, self.layout, self.residuals, self.floats = program, layout, residuals, floats
+        super().__init__(guest, weights, call, positions)
+        self.watcher = watcher
+        self.updates_weights = False
+        # JAX takes options only for the outermost `jit`.
+        self.options = (
+            GPU_OPTIONS if call.device.startswith("cuda") and not getattr(call, "is_direct", False) else None
+        )
 
-    def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
-        # Leaving out an output is not the same as zeros: zero times an infinite derivative is NaN.
-        if [array is not None for array in cotangents] != self.floats:
-            return super().__call__(cotangents, wanted, retain)
-        own = iter(self.residuals)
-        residuals = [next(own) if place is None else self.primals[place] for place in self.layout.forwarded]
-        given = [array for array in cotangents if array is not None]
-        gradients: Gradients = self.program.backward((self.layout, residuals), given, tuple(wanted))
-        self.gave_new = self.program.again.compile and are_new(gradients, given + residuals)
-        return gradients
+    def compile(self) -> Forward:
+        """Return a new compiled forward pass. Dropping it frees all that was compiled for it."""
+        # JAX's caches keep static outputs for long, so a layout stays here, and only its number goes through.
+        layouts: list[Layout] = []
 
-    def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
-        self.gave_new = False  # the second derivative may hold them
-        return super().differentiate(cotangents, wanted)
+        def trace(primals: list[Array]) -> tuple[Any, ...]:
+            arrays, state, layout, residuals = self.watcher.run(lambda: self._forward(primals))
+            layouts.append(layout)
+            return arrays, state, _Number(layouts.index(layout)), residuals
 
-    def is_fresh(self, gradient: Array) -> bool:
-        return self.gave_new
+        compiled = jax.jit(trace, compiler_options=self.options)
+
+        def forward(primals: list[Array]) -> tuple[list[Array | None], list[Array], Layout, list[Array]]:
+            arrays, state, number, residuals = compiled(primals)
+            return arrays, state, layouts[number], residuals
+
+        return forward
+
+    def _forward(self, primals: list[Array]) -> tuple[list[Array | None], list[Array], Layout, list[Array]]:
+        run = functools.partial(self.evaluate, functools.partial(self.guest.call_and_keep, is_traced=True))
+        if not self.sources:
+            return *self._checked(run(primals)), []
+        # Every derivative comes from this one record of the guest, whatever happens to the guest later.
+        jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(primals)
+        structure = jax.tree.structure(self._checked(shapes))
+
+        def replay(primals: list[Array]) -> Results:
+            return structure.unflatten(jaxpr_as_fun(jaxpr)(*primals))  # type: ignore[no-any-return]
+
+        vjp, (arrays, state, layout) = self._with_vjp(replay, primals)
+        again = Function(lambda primals: replay(primals)[0], self.sources, self._jit_backward)
+        linearization = Linearization(vjp, primals, arrays, again, is_compiled=True)
+        return arrays, state, replace(layout, linearization=linearization), linearization.new_residuals(vjp)
+
+    def _checked(self, results: Results) -> Results:
+        layout = results[2]
+        for leaf in layout.constants:
+            if static_key(leaf) is None and arrays_of(leaf) is None:
+                raise NeedsEager(f"it returns a {type(leaf).__name__}, which each call must make anew")
+        self.updates_weights |= bool(layout.updated)
+        return results
+
+    def _jit_backward(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """Compile a backward pass. It is watched too, since a custom gradient is the user's Python code."""
+        compiled = jax.jit(
+            lambda *arguments: self.watcher.run(lambda: function(*arguments)),
+            compiler_options=self.options,
+            **options,
+        )
+
+        def run(*arguments: Any) -> Any:
+            try:
+                return compiled(*arguments)
+            except NeedsEager:
+                pass
+            return function(*arguments)
+
+        return run

@@ -1,26 +1,53 @@
 """JAX behind the contract."""
 
+import contextlib
+import functools
+import operator
 import sys
+import threading
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import repeat
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from bridges.arrays.dtypes import is_differentiable
-from bridges.arrays.registry import arrays_of
+from bridges.arrays.framework import Array
+from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError
 from bridges.frameworks.jax.arrays import ARRAYS, jax_device
-from bridges.frameworks.jax.guests import EquinoxGuest, FunctionGuest, LinenGuest
-from bridges.frameworks.jax.programs import Program, ResidualPullback, are_new
+from bridges.frameworks.jax.guests import EquinoxGuest, FunctionGuest
+from bridges.frameworks.jax.programs import EagerProgram, Forward, Layout, Program, TracedProgram
+from bridges.frameworks.jax.pullbacks import ResidualPullback, are_new
+from bridges.frameworks.jax.weights import with_values
+from bridges.models import calls
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest
 from bridges.models.shim import Shim
-from bridges.models.traces import TraceCache, call_key
-from bridges.models.tracing.watcher import NeedsEager
+from bridges.models.traces import TraceCache, call_key, remembered
+from bridges.models.tracing.watcher import NeedsEager, stop_enclosing_trace
 from bridges.models.watched import WatchedGuest
+
+MAX_SHAPES = 64  # The compiled code for each takes a megabyte or more.
+_SHAPE = operator.attrgetter("aval.shape")
 
 
 def _is_instance(candidate: Any, module: str) -> bool:
     return module in sys.modules and isinstance(candidate, sys.modules[module].Module)
+
+
+class _Weights:
+    """A guest's weights as flat lists. Programs are cached by this object, so new weights get new ones."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self.named, self.all = named, list(named.values())
+        self.readers = [weight.stored for weight in self.all]
+        self.state = {weight for weight in self.all if not weight.is_parameter}
+        self.seeds = [weight for weight in self.all if weight.is_seed]
+
+    def read(self, given: Mapping[Weight, Array]) -> list[Array]:
+        own = map(operator.call, self.readers)
+        return list(map(given.get, self.all, own) if given else own)
 
 
 class JaxShim(Shim):
@@ -29,12 +56,15 @@ class JaxShim(Shim):
     arrays = ARRAYS
     guest: WatchedGuest
     guest_options = ("params", "state")
+    isolates = batches = True
 
     def guest_for(self, model: Any, params: Any = None, state: Any = None) -> Guest:
         owner = getattr(model, "__self__", model)
         if not is_model(owner):
             return FunctionGuest(model, params, state)
         if _is_instance(owner, "flax.linen") and state is None:
+            from bridges.frameworks.jax.linen import LinenGuest
+
             return LinenGuest(model, params)
         if _is_instance(owner, "equinox") and params is None:
             return EquinoxGuest(model, state)
@@ -52,43 +82,150 @@ class JaxShim(Shim):
         return self.guest.current_params() if isinstance(self.guest, FunctionGuest) else self.parameters()
 
     def forget_traces(self) -> None:
-        self.traces: TraceCache[Program] = TraceCache(self.guest, self.arrays.name, self.compile is True)
+        self.traces: TraceCache[TracedProgram] = TraceCache(self.guest, "jax", self.compile is True)
+        self._weights = _Weights({})
+        self._compiled: dict[Hashable, Forward] = {}  # The one that was used last comes last.
+        self._rehearsed: dict[Hashable, None] = {}
+        self._updating = threading.RLock()
 
-    def execute(self, call: Call) -> Result:
+    def execute(self, call: Call) -> Result | None:
+        weights = self._weights
+        if weights.named is not self.guest.known_weights:
+            weights = self._weights = _Weights(self.guest.known_weights)
+        if weights.seeds and _has_several_kinds_of_device() and not getattr(call, "is_direct", False):
+            for weight in weights.seeds:
+                if weight.device != call.device:  # `jit` refuses arrays on two devices.
+                    weight.bind(jax.device_put(weight.read(), jax_device(call.device)))
         positions = [index for index, leaf in enumerate(call.leaves) if isinstance(leaf, jax.Array)]
-        weights = self.guest.known_weights.values()
-        for weight in weights:
-            if weight.is_seed and weight.device != call.device:  # `jit` refuses arrays on two devices
-                weight.bind(jax.device_put(weight.read(), jax_device(call.device)))
-        primals = [call.leaves[position] for position in positions] + [weight.read() for weight in weights]
-        key = call_key(call, positions, tuple(weights))
-        program = None
-        if self.compile is not False and not self.guest.runs_eagerly:
-            program = self.traces.find(
-                key, call, lambda watcher: Program(self.guest, call, positions, watcher)
-            )
-            self.eager_reason = self.traces.eager_reason
+        if self.guest.may_gain_weights and self._builds_more(call, weights, positions):
+            return None
         try:
-            program = program or Program(self.guest, call, positions, None)
-            arrays, state, layout, residuals = program.forward(primals)
-        except NeedsEager as refusal:
-            self.eager_reason, program = str(refusal), Program(self.guest, call, positions, None)
-            arrays, state, layout, residuals = program.forward(primals)
-        for index, value in zip(layout.updated, state):
-            program.weights[index].bind(value)
-        # Dispatch is asynchronous, and the caller may refill an input that is shared.
-        if call.device == "cpu":
-            next((array.block_until_ready() for array in (*arrays, *state) if array is not None), None)
-        leaves = [constant if array is None else array for array, constant in zip(arrays, layout.constants)]
-        fresh = (
-            program.again.compile and are_new(arrays, primals) and not any(map(arrays_of, layout.constants))
-        )
-        if not program.sources:
-            return Result(leaves, layout.structure, None, fresh)
-        floats = [array is not None and is_differentiable(array.dtype) for array in arrays]
-        return Result(
-            leaves, layout.structure, ResidualPullback(program, primals, layout, residuals, floats), fresh
-        )
+            if call.is_trial:
+                return self._try_out(call, weights, positions)
+            return self._execute(call, weights, positions)
+        except Exception:
+            if self.guest.weights() is weights.named:
+                raise
+        return None  # The failure has shown a Linen guest which of its variables are parameters.
+
+    def _execute(self, call: Call, weights: _Weights, positions: list[int]) -> Result:
+        inputs = list(map(call.leaves.__getitem__, positions))
+        if _has_tracers(inputs) or _has_tracers(call.values.values()):
+            stop_enclosing_trace()  # A host's transformation sees the guest itself, and nothing is cached.
+            return self._run(EagerProgram(self.guest, weights.all, call, positions), call, weights, inputs)
+        key = None
+        if self.compile is not False and not self.guest.runs_eagerly and not jax.config.jax_disable_jit:
+            batching = call.batch and (call.batch, call.mapped, tuple(call.values))
+            details = (
+                weights,
+                call.device,
+                getattr(call, "is_direct", False),
+                batching,
+                self.guest.global_settings(),
+            )
+            key = call_key(call, positions, details)
+            make = functools.partial(TracedProgram, self.guest, weights.all, call, positions)
+            program = self.traces.find(key, call, make)
+            self.eager_reason = self.traces.eager_reason
+            if program is not None:
+                try:
+                    return self._run(program, call, weights, inputs)
+                except NeedsEager as refusal:
+                    self.eager_reason = str(refusal)
+        if call.batch is not None:
+            raise calls.CannotBatch  # Each example must have its own side effects and random numbers.
+        try:
+            return self._run(EagerProgram(self.guest, weights.all, call, positions), call, weights, inputs)
+        except Exception:
+            self.traces.forget(key)  # It was the input, then, that could not be traced.
+            raise
+
+    def _run(
+        self, program: EagerProgram | TracedProgram, call: Call, weights: _Weights, inputs: list[Array]
+    ) -> Result:
+        if isinstance(program, TracedProgram):
+            forward, is_compiled = self._forward_for(program, inputs), True
+            updates = program.updates_weights or call.mode.training
+        else:
+            forward, is_compiled, updates = program.forward, False, call.mode.training
+        # Calls that update the model's own state take turns, so that none is lost and no key is used twice.
+        takes_turns = updates and not weights.state <= call.values.keys()
+        with self._updating if takes_turns else _SIDE_BY_SIDE:
+            primals = inputs + weights.read(call.values)
+            arrays, state, layout, residuals = forward(primals)
+            if state:
+                _store(call, layout.updated, state)
+        if call.device == "cpu" and not getattr(call, "is_direct", False):
+            # Dispatch is asynchronous, and the caller may refill an input that is shared.
+            for array in (*arrays, *state) if not is_compiled else _first_array(arrays, state):
+                if array is not None and not isinstance(array, jax.core.Tracer):
+                    array.block_until_ready()
+        fresh = is_compiled and not layout.has_constant_arrays and are_new(arrays, primals)
+        pullback = layout.linearization and ResidualPullback(layout.linearization, primals, residuals)
+        return Result(_leaves(arrays, layout), layout.structure, pullback, fresh)
+
+    def _forward_for(self, program: TracedProgram, inputs: list[Array]) -> Forward:
+        key, compiled = (program, *map(_SHAPE, inputs)), self._compiled
+        with self.traces.lock:
+            forward = compiled[key] = compiled.pop(key, None) or program.compile()
+            if len(compiled) > MAX_SHAPES:
+                del compiled[next(iter(compiled))]
+        return forward
+
+    def _builds_more(self, call: Call, weights: _Weights, positions: list[int]) -> bool:
+        """Rehearse a new kind of call on real values, since weights that a trace creates would hold tracers."""
+        kind = call_key(call._replace(tracked=[], weights=[]), positions, self.guest.settings.edits)
+        if kind is not None and kind in self._rehearsed:
+            return False
+        remembered(self._rehearsed, kind, lambda: None)
+        program = Program(self.guest, weights.all, call._replace(batch=None), positions)
+        with jax.core.eval_context():
+            inputs = [with_values(call.leaves[position]) for position in positions]
+            primals = [x if call.batch is None else x[0] for x in inputs] + weights.read({})
+            self.traces.rehearse(call, lambda: program.evaluate(self.guest.call_with, primals))
+        return self.guest.weights() is not weights.named
+
+    def _try_out(self, call: Call, weights: _Weights, positions: list[int]) -> Result:
+        program = Program(self.guest, weights.all, call, positions)
+        primals = [call.leaves[position] for position in positions] + weights.read(call.values)
+        *shapes, layout = self.traces.rehearse(call, lambda: program.describe(primals))
+        arrays, state = jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), shapes)
+        carried = weights.state.intersection(call.values)
+        call.values.update(pair for pair in zip(layout.updated, state) if pair[0] in carried)
+        return Result(_leaves(arrays, layout), layout.structure)
+
+
+_SIDE_BY_SIDE = contextlib.nullcontext()
+
+
+def _store(call: Call, weights: list[Weight], arrays: list[Array]) -> None:
+    """Put new values where the old ones came from: into the call, or into the model."""
+    if call.batch is not None and not call.values.keys() >= set(weights):
+        raise calls.CannotBatch  # The model has room for the state of only one example.
+    for weight, array in zip(weights, arrays):
+        if weight not in call.values:
+            if not isinstance(array, jax.core.Tracer):
+                weight.bind(array)
+        elif not weight.is_parameter:
+            call.values[weight] = array
+
+
+def _first_array(arrays: list[Array | None], state: list[Array]) -> list[Array]:
+    """A compiled call finishes all of its results at once."""
+    return [array for array in arrays if array is not None][:1] or state[:1]
+
+
+def _leaves(arrays: list[Array | None], layout: Layout) -> list[Any]:
+    return [constant if array is None else array for array, constant in zip(arrays, layout.constants)]
+
+
+def _has_tracers(arrays: Iterable[Array]) -> bool:
+    return any(map(issubclass, set(map(type, arrays)), repeat(jax.core.Tracer)))
+
+
+@functools.cache
+def _has_several_kinds_of_device() -> bool:
+    return jax.default_backend() != "cpu"
 
 
 def is_model(candidate: Any) -> bool:

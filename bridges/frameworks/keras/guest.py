@@ -49,6 +49,9 @@ class KerasGuest(LayerGuest):
         self.may_gain_weights = not all(layer.built for layer in self.layers)
         return found
 
+    def global_settings(self) -> Hashable:
+        return weights.global_settings()
+
     def regularizers(self) -> Sequence[Hashable]:
         regularizers = list(map(self._regularizer_of, self._variables))
         if not any(regularizers) or not self.owner.trainable:

@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from bridges.models.tracing.origins import Origin, origin_of
 from bridges.models.tracing.reads import Reads
@@ -27,12 +27,16 @@ class CallObserver:
     Attributes:
         ran_user_code: False while only the frameworks' own code has run.
         count: How many Python calls were made. It is a measure of what an eager call costs.
+        can_stop: False lets the code run to its end, whatever it does.
+        random_state: The state of Python's generator before such code first drew from it.
     """
 
     def __init__(self, reads: Reads) -> None:
         self.reads, self.engine = reads, reads.engine
         self.ran_user_code = False
         self.count = 0
+        self.can_stop = True
+        self.random_state: tuple[Any, ...] | None = None
         self._skipped: object = None  # The frame or the garbage collection whose calls are not the model's.
         self._thread = 0
 
@@ -53,9 +57,14 @@ class CallObserver:
             gc.callbacks.remove(self._on_collection_start)
             gc.callbacks.remove(self._on_collection_stop)
 
-    def stop(self, reason: str) -> NoReturn:
+    def stop(self, reason: str) -> None:
         self.reads.obstacle = reason
-        raise Stop
+        if self.can_stop:
+            raise Stop
+
+    def _on_draw(self) -> None:
+        self.stop("it draws Python's random numbers")
+        self.random_state = self.random_state or random.getstate()
 
     def _on_collection_start(self, phase: str, details: object) -> None:
         if phase == "start" and self._skipped is None and threading.get_ident() == self._thread:
@@ -97,12 +106,12 @@ class CallObserver:
             self.ran_user_code = True
             self.reads.enter(frame)
             if self.reads.obstacle is not None:
-                raise Stop
+                self.stop(self.reads.obstacle)
         elif origin is not Origin.PURE and frame.f_back is not None:
             is_users = origin_of(frame.f_back.f_globals.get("__name__"), self.engine) is Origin.USER
             if module == "random" and (is_users or frame.f_locals.get("self") is _GLOBAL_GENERATOR):
-                self.stop("it draws Python's random numbers")
-            if is_users and module != __name__:
+                self._on_draw()
+            if is_users and module != __name__ and name != "RLock":  # A new NumPy generator makes a lock.
                 self.stop(f"it calls {module}.{name}")
             if origin is not Origin.BRIDGES:
                 self._skipped = frame  # The framework is logging, say, which may run the user's handlers.
@@ -113,7 +122,7 @@ class CallObserver:
             bases = (*owner.__mro__, type) if isinstance(owner, type) else type(owner).__mro__
             module = next((base.__module__ for base in bases if name in vars(base)), "builtins")
         if module == "_random":
-            self.stop("it draws Python's random numbers")
+            self._on_draw()
         is_pure = origin_of(module, self.engine) in (Origin.ENGINE, Origin.LIBRARY, Origin.PURE)
         if not is_pure or name in _FILE_READERS or (module == "builtins" and name in _WITH_EFFECTS):
             self.stop(f"it calls {name}" if module == "builtins" else f"it calls {module}.{name}")

@@ -189,12 +189,18 @@ class Reads:
         node, cls = step.node, type(step.node)
         if id(node) in self._weights and not (step.captured and self.guest.runs_on_a_replica):
             for name in self.guest.weight_settings:  # Its value is an argument of the trace.
-                self._take_entry(namespace_of(node), name, Reach.HELD)
+                if name in namespace_of(node):
+                    self._take_entry(namespace_of(node), name, Reach.HELD)
+                else:
+                    self._follow(step, [getattr(node, name, None)], Reach.HELD)
         elif cls is types.FunctionType:
             self._visit_function(step)
         elif issubclass(cls, types.MethodType | types.BuiltinFunctionType | types.MethodWrapperType):
             if not isinstance(node.__self__, types.ModuleType):
                 self._follow(step, [node.__self__, getattr(node, "__func__", None)])
+        elif "cython_function" in cls.__name__:  # Its calls are invisible.
+            if self._origin(node) not in (Origin.ENGINE, Origin.LIBRARY):
+                self._refuse(step)
         elif issubclass(cls, functools.partial):
             self._follow(step, [node.func, node.args, node.keywords], Reach.NAMED)
             if type(node.func) is types.BuiltinFunctionType and self._origin(node.func) is Origin.SYSTEM:

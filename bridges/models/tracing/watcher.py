@@ -1,10 +1,12 @@
 """Runs a trace, and says for how long replaying it gives what an eager call would."""
 
+import random
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from bridges.arrays.registry import arrays_of
+from bridges.autodiff.weights import Weight
 from bridges.models.tracing.calls import CallObserver, Stop
 from bridges.models.tracing.contents import Buffer
 from bridges.models.tracing.places import Attributes, Place, Snapshot
@@ -39,6 +41,7 @@ class Watcher:
 
     Attributes:
         reason: Why that kind of call has to run eagerly, once that is known.
+        has_failed: Whether that reason is an error, which a bad input may have caused.
         written: The places that the trace wrote to.
     """
 
@@ -47,6 +50,8 @@ class Watcher:
     ) -> None:
         self.guest, self.lock = guest, lock
         self.reason: str | None = None
+        self.has_failed = False
+        self._is_mixed = False  # Whether its traces have seen different states of the model.
         self.written: list[Place] = []
         self._reads = Reads(guest, engine, [*guest.roots(), *arguments])
         self._observer = CallObserver(self._reads)
@@ -67,13 +72,25 @@ class Watcher:
                 except Stop:
                     pass
                 except Exception as error:  # Code fails on tracers in every way. A real fault recurs eagerly.
-                    self.reason = self._reads.obstacle or failure(error)
+                    self.has_failed = self.reason is None and not isinstance(error, NeedsEager)
+                    self.reason = self.reason or failure(error)
         raise NeedsEager(self.reason)
+
+    def rehearse(self, work: Callable[[], _Result]) -> _Result:
+        """Return what `work` returns, whatever it calls, and undo its writes and draws."""
+        self._observer.can_stop, weights = False, self.guest.known_weights
+        with self.lock:
+            try:
+                with self._observer.observing():
+                    return work()
+            finally:
+                self._undo(set(), weights)
 
     def _run(self, trace: Callable[[], _Result]) -> _Result:
         reads, enclosing, weights = self._reads, _running.observer, self.guest.known_weights
         # A backward pass is traced later than its forward pass, and the user may have written in between.
         earlier = {id(part) for part in self._changed_parts()}
+        self._is_mixed |= bool(earlier)
         for generator in reads.generators.values():
             generator.mark()
         try:
@@ -83,8 +100,7 @@ class Watcher:
                     result = trace()
         finally:
             _running.observer = enclosing
-            # A trace that creates weights has built the model. That stays, and makes the trace stale.
-            effect = self._undo(earlier) if self.guest.weights().keys() <= weights.keys() else None
+            effect = self._undo(earlier, weights)
             self.guest.weights()
             self._sort_places()
             self.reason = reads.obstacle or effect
@@ -97,12 +113,14 @@ class Watcher:
         places = [place for place in self._reads.places.values() if place.changes()]
         return [*places, *(buffer for buffer in self._reads.buffers.values() if buffer.has_changed())]
 
-    def _undo(self, earlier: set[int]) -> str | None:
+    def _undo(self, earlier: set[int], weights: Mapping[str, Weight]) -> str | None:
         """Put back what the trace wrote or drew, so that the eager call does it once, and say what it was.
 
         A change that the user's code cannot have made is a library's or another thread's. It stays, and makes
         the trace stale.
         """
+        if not self.guest.weights().keys() <= weights.keys():
+            return None  # It has built a part of the model, and half of that cannot be undone.
         reads, effect = self._reads, None
         for part in self._changed_parts():
             label = reads.labels.get(id(part.owner))
@@ -122,6 +140,8 @@ class Watcher:
                     effect = f"it writes to `{label if is_whole else name}`"
                 elif isinstance(part, Attributes) and name not in part.before and part.read()[name] is None:
                     part.before[name] = None  # A library has cleared a cache that it had never filled.
+        if self._observer.random_state is not None:
+            random.setstate(self._observer.random_state)
         for generator in reads.generators.values():
             if generator.has_changed():
                 generator.restore()
@@ -154,13 +174,15 @@ class Watcher:
                 return False
             self._sort_places()
             self._revision = self.guest.settings.revision
-        return not (self._beyond.has_changed() or any(map(Buffer.has_changed, self._buffers)))
+        return not (
+            self._is_mixed or self._beyond.has_changed() or any(map(Buffer.has_changed, self._buffers))
+        )
 
 
 class Promise:
     """Stands in for the watcher under `compile=True`. Only the model's own attributes are followed."""
 
-    ran_user_code = False
+    ran_user_code = has_failed = False
     written: tuple[Place, ...] = ()
 
     def __init__(self, guest: WatchedGuest, lock: "threading.RLock") -> None:
@@ -173,7 +195,7 @@ class Promise:
             try:
                 return trace()
             except Exception as error:  # A real fault recurs eagerly.
-                self.reason = failure(error)
+                self.reason, self.has_failed = failure(error), not isinstance(error, NeedsEager)
             finally:
                 self.guest.settings.refresh(by_user=False)
         raise NeedsEager(self.reason)
