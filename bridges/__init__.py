@@ -34,7 +34,7 @@ from bridges.models.seeds import seed
 from bridges.models.shim import Shim
 from bridges.models.wrap import wrap
 from bridges.pipelines.branches import add, concatenate, fork, parallel, residual
-from bridges.pipelines.combinators import chain, frozen, select, unpack, with_cpu, with_device
+from bridges.pipelines.combinators import chain, frozen, permute, select, unpack, with_cpu, with_device
 from bridges.pipelines.custom import custom
 from bridges.pipelines.padding import with_padded
 from bridges.pipelines.profile import profile
@@ -47,7 +47,7 @@ __all__ = [
     "NestingError", "NotAModelError", "OutOfRangeError", "Padded", "Ragged", "Shim", "Transfer", "TransferLog",
     "UnsupportedArrayError", "UnsupportedOperationError", "add", "as_jax", "as_keras", "as_thinc", "as_torch",
     "chain", "concatenate", "convert", "custom",
-    "empty", "fork", "frozen", "gpu_available", "load", "parallel", "profile", "record_transfers",
+    "empty", "fork", "frozen", "gpu_available", "load", "parallel", "permute", "profile", "record_transfers",
     "register_framework", "residual", "save", "seed", "select", "share_gpu_memory", "to_cupy", "to_jax",
     "to_numpy", "to_paddle", "to_tensorflow", "to_torch", "unpack", "with_cpu", "with_device", "with_padded",
     "wrap",

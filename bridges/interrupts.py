@@ -42,6 +42,10 @@ class InterruptGuard:
         if callable(self.previous) and _signal.getsignal(_signal.SIGINT) is self:
             _signal.signal(_signal.SIGINT, self.previous)
         if self.pending is not None:
+            self.deliver()
+
+    def deliver(self) -> None:
+        if self.pending is not None:
             pending, self.pending = self.pending, None
             self.previous(*pending)
 
@@ -55,3 +59,30 @@ def uninterrupted(
         return work(*args, **kwargs)
     finally:
         guard.remove()
+
+
+class temporarily:
+    """Makes a change on entry and undoes it on exit, each whole, whenever Ctrl-C comes.
+
+    Args:
+        change: Makes the change, or raises and makes none. It returns the function that undoes it.
+    """
+
+    def __init__(self, change: Callable[[], Callable[[], object]]) -> None:
+        self._change = change
+
+    def __enter__(self) -> None:
+        self._guard = InterruptGuard(temporarily.__enter__.__code__, temporarily.__exit__.__code__)
+        self._undo: Callable[[], object] = tuple
+        try:
+            self._undo = self._change()
+            self._guard.deliver()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._undo()
+        finally:
+            self._guard.remove()

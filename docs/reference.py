@@ -7,18 +7,18 @@ import textwrap
 
 import bridges as br
 import bridges.testing
-from bridges.autodiff.derivatives import Backward, Vjp
+from bridges.autodiff.derivatives import Derivative
 from bridges.frameworks.jax.host import JaxHost
 from bridges.frameworks.keras.host import KerasHost
 from bridges.frameworks.thinc.host import ThincHost
 from bridges.frameworks.torch.host import TorchHost
 from bridges.training.optimizers import Optimizer
 
-RETURNED = {cls.__name__: cls for cls in (Backward, Vjp, Optimizer, TorchHost, KerasHost, JaxHost, ThincHost)}
+RETURNED = {cls.__name__: cls for cls in (Derivative, Optimizer, TorchHost, KerasHost, JaxHost, ThincHost)}
 SECTIONS = {
     "Arrays": "convert to_numpy to_cupy to_torch to_tensorflow to_jax to_paddle empty record_transfers Transfer TransferLog",
-    "Models": "wrap Model Backward Vjp ArgsKwargs seed profile",
-    "Pipelines": "chain residual add concatenate fork parallel select unpack frozen with_cpu with_device custom with_padded Ragged Padded",
+    "Models": "wrap Model Derivative ArgsKwargs seed profile",
+    "Pipelines": "chain residual add concatenate fork parallel select permute unpack frozen with_cpu with_device custom with_padded Ragged Padded",
     "Optimizers and checkpoints": "Optimizer SGD Adam AdamW save load",
     "Hosts": "as_torch TorchHost as_keras KerasHost as_jax JaxHost as_thinc ThincHost",
     "GPU": "gpu_available share_gpu_memory",
@@ -29,8 +29,7 @@ SECTIONS = {
 MEMBERS = {
     "TransferLog": "copies",
     "Model": "__call__ forward apply parameters state gradients zero_grad use_params to copy summary",
-    "Backward": "__call__ penalty",
-    "Vjp": "__call__",
+    "Derivative": "__call__ penalty vjp",
     "Ragged": "from_list to_list to_padded",
     "Padded": "from_list to_list to_ragged mask",
     "Optimizer": "step zero_grad averages",

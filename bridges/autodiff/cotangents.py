@@ -33,7 +33,12 @@ def seeds_for(
         if given is None or expected is None:
             continue
         if isinstance(expected, Slot):
-            seeds.append((expected, seed_for(expected, given, place)))
+            value = as_value(given)
+            is_plain = type(value) is Value and (value.array.shape, value.dtype) == (
+                expected.shape,
+                expected.dtype,
+            )
+            seeds.append((expected, value if is_plain else seed_for(expected, given, place)))
         else:
             pending += _pair_children(expected, given, place)
     return seeds

@@ -1,146 +1,46 @@
-"""What a forward pass leaves behind: `Vjp` for hosts, and `Backward` on top of it for users."""
+"""What a forward pass leaves behind."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
+from bridges.autodiff.backpropagation import Backpropagation
 from bridges.autodiff.cotangents import OMITTED, seed_for, seeds_for
 from bridges.autodiff.stages import Watcher
-from bridges.autodiff.tape import Tape, backpropagate
+from bridges.autodiff.tape import Tape
 from bridges.autodiff.values import Slot, Value, slot_of, to_host
-from bridges.autodiff.weights import Weight, bound
+from bridges.autodiff.weights import Weight
 from bridges.errors import BackwardError
 
+_SOURCES_AND_WEIGHT_COUNT = attrgetter("sources", "weight_count")
 
-@dataclass
+
 class Derivative:
-    """The derivative of a list of results by a list of sources. It stores no gradient."""
+    """The derivative of one forward pass. Calling it finishes the pass, and dropping it frees what it holds."""
 
-    tape: Tape
-    sources: Sequence[Slot | Weight | None]
-    results: Sequence[Slot | None]
-    params: Mapping[Weight, Array]  # what the pass ran on, where that was not the model's own
+    # Hosts see a derivative as a map over flat lists. Its sources are slots and weights, and its results
+    # are slots. For a user's pass, the sources are the input leaves, and the results are the output
+    # leaves followed by the penalty.
 
-    def pull(
-        self, cotangents: Sequence[Any], wanted: Sequence[bool], retain: bool = True
-    ) -> list[Value | None]:
-        """The gradient of each wanted source, given that of each result. None is zero."""
-        return self.pull_seeds(self._seeds(cotangents), wanted, retain)
-
-    def differentiate(
-        self, cotangents: Sequence[Any], wanted: Sequence[bool]
-    ) -> tuple[list[Value | None], "Derivative"]:
-        """The same gradients, and their derivative by the sources followed by the cotangents."""
-        seeds = self._seeds(cotangents)
-        for _, seed in seeds:
-            seed.track()
-        slots = iter([seed.slot for _, seed in seeds])
-        given = [
-            next(slots) if slot and array is not None else None
-            for slot, array in zip(self.results, cotangents)
-        ]
-        extended = list(self.tape)
-        gradients = self.pull_seeds(seeds, wanted, True, extended)
-        results = list(map(slot_of, gradients))
-        return gradients, Derivative(extended, [*self.sources, *given], results, self.params)
-
-    def padded(self, sources: int = 0, results: int = 0) -> "Derivative":
-        """With so many more sources and results at the end, which have no gradient."""
-        if not sources and not results:
-            return self
-        return Derivative(
-            self.tape, [*self.sources, *[None] * sources], [*self.results, *[None] * results], self.params
-        )
-
-    def pull_seeds(
-        self,
-        seeds: Sequence[tuple[Slot, Value]],
-        wanted: Sequence[bool],
-        retain: bool,
-        onto: Tape | None = None,
-        watcher: Watcher | None = None,
-    ) -> list[Value | None]:
-        keys: set[Hashable] = {source for source, flag in zip(self.sources, wanted) if flag and source}
-        if self.params:
-            with bound(self.params):
-                totals = backpropagate(self.tape, seeds, keys, retain, onto, watcher)
-        else:
-            totals = backpropagate(self.tape, seeds, keys, retain, onto, watcher)
-        return [totals.get(source) if flag else None for source, flag in zip(self.sources, wanted)]
-
-    def _seeds(self, cotangents: Sequence[Any]) -> list[tuple[Slot, Value]]:
-        return [
-            (slot, seed_for(slot, array, "a gradient"))
-            for slot, array in zip(self.results, cotangents)
-            if slot and array is not None
-        ]
-
-
-@dataclass
-class Vjp:
-    """Maps output gradients to input and parameter gradients, as often as it is called.
-
-    `derivative` is the same map over flat lists, and can be differentiated in turn. Its sources are the
-    input leaves and then `weights`; its results are the output leaves and then the penalty.
-    """
-
-    derivative: Derivative
     inputs: trees.Structure
     outputs: trees.Structure
-    weights: list[Weight]
-    names: Mapping[str, Weight] = field(default_factory=dict)
+    names: Mapping[str, Weight] = {}
     watcher: Watcher | None = None
+    penalty_value: Value | None = None
+    has_run = False
 
-    def __call__(
-        self, dy: Any = OMITTED, dpenalty: Any = None, inputs: bool = True, retain: bool = True
-    ) -> tuple[Any, dict[str, Array]]:
-        """`dx`, and the gradients of the parameters that have one, by name. The last call can drop `retain`."""
-        dx, gradients = self.pull(self.seeds(dy, dpenalty), inputs, retain)
-        by_weight = dict(zip(self.weights, gradients))
-        return dx, {
-            name: weight.densify(weight.own(gradient))
-            for name, weight in self.names.items()
-            if (gradient := by_weight.get(weight))
-        }
-
-    def seeds(self, dy: Any, dpenalty: Any) -> list[tuple[Slot, Value]]:
-        *slots, penalty = self.derivative.results
-        seeds = seeds_for(dy, slots, self.outputs)
-        if penalty is not None and dpenalty is not None:
-            seeds.append((penalty, seed_for(penalty, dpenalty, "dpenalty")))
-        return seeds
-
-    def pull(
-        self, seeds: list[tuple[Slot, Value]], inputs: bool, retain: bool
-    ) -> tuple[Any, list[Value | None]]:
-        count = self.inputs.num_leaves
-        wanted = [inputs] * count + [True] * len(self.weights)
-        gradients = self.derivative.pull_seeds(seeds, wanted, retain, watcher=self.watcher)
-        if not inputs:
-            return None, gradients[count:]
-        leaves = [_input_gradient(*pair) for pair in zip(self.derivative.sources[:count], gradients)]
-        return self.inputs.unflatten(leaves), gradients[count:]
-
-
-def _input_gradient(slot: Any, gradient: Value | None) -> Array | None:
-    if gradient is not None:
-        return gradient.give(slot.arrays, slot.device, slot.dtype)
-    return None if slot is None or slot.barred else slot.zeros()
-
-
-class Backward:
-    """Finishes one forward pass. Dropping it frees what the pass holds."""
-
-    def __init__(self, vjp: Vjp, penalty: Value | None) -> None:
-        self.vjp: Vjp | None = vjp
-        self._penalty = penalty
+    def __init__(
+        self, tape: Tape, sources: Sequence[Hashable | None], results: Sequence[Slot | None]
+    ) -> None:
+        self.tape, self.sources, self.results = tape, sources, results
 
     @property
     def penalty(self) -> float:
-        """The sum of the regularisers and `add_loss` terms, whose gradient this call adds."""
-        return 0.0 if self._penalty is None else float(to_host(self._penalty))
+        """The sum of the regularisers and `add_loss` terms, whose gradient `backward` adds."""
+        return 0.0 if self.penalty_value is None else float(to_host(self.penalty_value))
 
     def __call__(self, dy: Any = OMITTED, *, inputs: bool = True) -> Any:
         """Add this pass's parameter gradients to the model's, and return those of the inputs.
@@ -150,15 +50,109 @@ class Backward:
                 be left out for a scalar output.
             inputs: False skips the gradients of the inputs, and returns None.
         """
-        vjp = self.vjp
-        if vjp is None:
+        if self.has_run:
             raise BackwardError(
                 "this backward has already run. Call forward again, or add up the gradients and pass the sum"
             )
-        seeds = vjp.seeds(dy, 1.0)
-        self.vjp = None
-        dx, gradients = vjp.pull(seeds, inputs, retain=False)
-        for weight, gradient in zip(vjp.weights, gradients):
-            if gradient is not None:
-                weight.accumulate(gradient)
+        dx, walk = self._walk(dy, 1.0, inputs, retain=False, stores=True)
+        for weight, gradient in walk.by_weight.items():
+            if weight.gradient is not None:
+                weight.gradient = weight.gradient + gradient
+            elif weight.arrays.mutable:
+                weight.gradient = weight.own(gradient, walk.is_fresh)
+            else:
+                weight.gradient = gradient
         return dx
+
+    def vjp(
+        self, dy: Any = OMITTED, dpenalty: Any = None, inputs: bool = True, retain: bool = True
+    ) -> tuple[Any, dict[str, Array]]:
+        """Return `dx`, and by name the gradients of the parameters that have one. Nothing is stored.
+
+        It can be called again. Pass `retain=False` to the last call, to free memory early.
+        """
+        dx, walk = self._walk(dy, dpenalty, inputs, retain, stores=False)
+        return dx, {
+            name: weight.own(weight.densify(walk.by_weight[weight]), walk.is_fresh)
+            for name, weight in self.names.items()
+            if weight in walk.by_weight
+        }
+
+    def _walk(
+        self, dy: Any, dpenalty: Any, inputs: bool, retain: bool, stores: bool
+    ) -> tuple[Any, Backpropagation]:
+        if self.has_run:
+            raise BackwardError("this vjp was called with retain=False, so it has freed its pass")
+        *slots, penalty = self.results
+        seeds = seeds_for(dy, slots, self.outputs)
+        if penalty is not None and dpenalty is not None:
+            seeds.append((penalty, seed_for(penalty, dpenalty, "dpenalty")))
+        self.has_run = not retain
+        wanted = list(self.sources) if inputs else []
+        for sources, count in map(_SOURCES_AND_WEIGHT_COUNT, self.tape):
+            wanted += sources[len(sources) - count :]
+        try:
+            walk = Backpropagation(self.tape, seeds, wanted, retain, stores, None, self.watcher)
+        finally:
+            if not retain:
+                self.tape = []
+        if not inputs:
+            return None, walk
+        leaves = []
+        slot: Any
+        for slot in self.sources:
+            if gradient := walk.totals.get(slot):
+                leaves.append(gradient.give(slot.arrays, slot.device, slot.dtype, False))
+            else:
+                leaves.append(None if slot is None or slot.barred else slot.zeros())
+        return self.inputs.unflatten(leaves), walk
+
+    # The flat form
+
+    def pull(
+        self, cotangents: Sequence[Any], wanted: Sequence[bool], retain: bool = True
+    ) -> tuple[list[Any], bool]:
+        """Return the gradient of each wanted source, given that of each result. None is zero.
+
+        The gradient of a weight may be a bare array, and the others are `Value`s. The second result says
+        whether nothing else holds the memory of the bare ones.
+        """
+        keys = list(compress(self.sources, wanted))
+        walk = Backpropagation(self.tape, self._seeds(cotangents), keys, retain)
+        for weight in walk.by_weight.keys() & walk.totals.keys():
+            walk.by_weight[weight] = walk.totals[weight].array + walk.by_weight[weight]
+        return list(map((walk.totals | walk.by_weight).get, self.sources)), walk.is_fresh
+
+    def differentiate(
+        self, cotangents: Sequence[Any], wanted: Sequence[bool]
+    ) -> tuple[list[Value | None], "Derivative"]:
+        """Return the same gradients, and their derivative by the sources followed by the cotangents."""
+        seeds = self._seeds(cotangents)
+        for _, seed in seeds:
+            seed.track()
+        slots = iter([seed.slot for _, seed in seeds])
+        given = [
+            next(slots) if slot and array is not None else None
+            for slot, array in zip(self.results, cotangents)
+        ]
+        tape = list(self.tape)
+        totals = Backpropagation(self.tape, seeds, compress(self.sources, wanted), True, onto=tape).totals
+        gradients = [totals.get(source) if flag else None for source, flag in zip(self.sources, wanted)]
+        return gradients, Derivative(tape, [*self.sources, *given], list(map(slot_of, gradients)))
+
+    def padded(self, sources: int = 0, results: int = 0) -> "Derivative":
+        """Return the derivative with so many more sources and results at the end, which have no gradient."""
+        return Derivative(self.tape, [*self.sources, *[None] * sources], [*self.results, *[None] * results])
+
+    def nbytes(self) -> int:
+        """Estimate the memory that the pass holds."""
+        slots = [slot for record in self.tape for slot in (*record.sources, *record.outputs)]
+        edges = sum(slot.size * slot.dtype.itemsize for slot in slots if isinstance(slot, Slot))
+        return edges + sum(record.pullback.nbytes() for record in self.tape)
+
+    def _seeds(self, cotangents: Sequence[Any]) -> list[tuple[Slot, Value]]:
+        return [
+            (slot, seed_for(slot, array, "a gradient"))
+            for slot, array in zip(self.results, cotangents)
+            if slot and array is not None
+        ]

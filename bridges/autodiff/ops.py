@@ -9,7 +9,7 @@ import numpy as np
 
 from bridges.arrays.dtypes import FLOAT32, DType, is_differentiable
 from bridges.arrays.framework import Array, Arrays
-from bridges.arrays.memory import HostArray
+from bridges.arrays.memory import HostArray, alias
 from bridges.autodiff.tape import Gradients, Pullback, Record, Tape
 from bridges.autodiff.values import Slot, Value, from_host, zeros
 from bridges.errors import ArgumentError
@@ -153,6 +153,42 @@ def move_axes(tape: Tape | None, value: Value, axes: tuple[int, ...], to: tuple[
     return _relabel(
         tape, value, lambda x: [xp.moveaxis(x[0], axes, to)], lambda y: [xp.moveaxis(y[0], to, axes)]
     )
+
+
+def permute(tape: Tape | None, value: Value, axes: Sequence[int]) -> Value:
+    """Reorder all axes, as `numpy.transpose` does."""
+    return move_axes(tape, value, tuple(axes), tuple(range(len(axes))))
+
+
+def broadcast(tape: Tape | None, value: Value, shape: tuple[int, ...]) -> Value:
+    arrays, before = value.arrays, value.shape
+
+    def spread(given: list[Array]) -> list[Array]:
+        wide = arrays.xp.broadcast_to(given[0], shape)
+        # NumPy marks the result as read-only, for which it would be copied on the way to other frameworks.
+        return [alias(wide, writable=True) if arrays.has_read_only and given[0].flags.writeable else wide]
+
+    return _linear(tape, [value], spread, lambda y: [_sum_to(arrays, y[0], before)], new=False)[0]
+
+
+def _stackers(arrays: Arrays) -> tuple[_Map, _Map]:
+    return (
+        lambda rows: [arrays.xp.stack(rows)],
+        lambda whole: [arrays.plain(whole[0][index]) for index in range(whole[0].shape[0])],
+    )
+
+
+def stack(tape: Tape | None, values: Sequence[Value]) -> Value:
+    if len({value.shape for value in values}) > 1:
+        raise ArgumentError(
+            f"cannot stack arrays of shapes {list(dict.fromkeys(v.shape for v in values))[:6]}"
+        )
+    return _linear(tape, _together(values), *_stackers(values[0].arrays), new=True)[0]
+
+
+def unstack(tape: Tape | None, value: Value) -> list[Value]:
+    join, cut = _stackers(value.arrays)
+    return _linear(tape, [value], cut, join, new=False)
 
 
 def pick_rows(tape: Tape | None, value: Value, rows: HostArray) -> Value:

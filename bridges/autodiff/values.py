@@ -1,18 +1,26 @@
 """Arrays on their way through a model, and the copies that keep in-place edits harmless."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bridges.arrays.crossing import cross, is_read_only
 from bridges.arrays.dtypes import STANDARD, DType, is_differentiable, is_numeric
 from bridges.arrays.framework import Array, Arrays
-from bridges.arrays.memory import alias, allocate
+from bridges.arrays.memory import HostArray, alias, allocate
 from bridges.arrays.registry import arrays_named, arrays_of, resolve
 from bridges.arrays.routes import copy_on_host, route_between
 from bridges.arrays.transfers import open_logs
+from bridges.autodiff.traced import TracedArrays
 from bridges.errors import UnsupportedArrayError
+
+MAY_BE_WRITTEN = "the model may still use it, and the caller may write to it"
+
+_arrays_by_type: dict[type, Arrays] = {}
+_devices_and_dtypes: dict[Hashable, tuple[str, DType]] = {}
 
 
 class Slot:
@@ -23,7 +31,7 @@ class Slot:
     def __init__(self, value: "Value") -> None:
         self.arrays, self.device, self.dtype = value.arrays, value.device, value.dtype
         self.shape: tuple[int, ...] = tuple(value.array.shape)
-        self.barred = False  # named in `no_grad`
+        self.barred = False  # `no_grad` names the array.
 
     @property
     def size(self) -> int:
@@ -45,6 +53,9 @@ class Value:
 
     __slots__ = ("array", "arrays", "borrowed", "device", "dtype", "fresh", "mask", "slot")
 
+    device: str
+    dtype: DType
+
     def __init__(
         self,
         array: Array,
@@ -54,15 +65,22 @@ class Value:
         borrowed: bool = False,
     ) -> None:
         self.array, self.arrays, self.slot, self.fresh, self.borrowed = array, arrays, slot, fresh, borrowed
-        self.device, self.dtype = arrays.device(array), arrays.dtype(array)
         self.mask: Value | None = None
+        kind = getattr(arrays, "kind_of", None) and (arrays, arrays.kind_of(array))
+        known = _devices_and_dtypes.get(kind)
+        if known is None:
+            known = arrays.device(array), arrays.dtype(array)
+            if kind:
+                _devices_and_dtypes[kind] = known
+        self.device, self.dtype = known
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.array.shape)
 
     def track(self) -> None:
-        if is_differentiable(self.dtype):
+        """Give the value a slot, if it has none yet and can have a gradient."""
+        if self.slot is None and is_differentiable(self.dtype):
             self.slot = Slot(self)
 
     def to(
@@ -73,7 +91,7 @@ class Value:
         why: str | None = None,
         checked: bool = True,
     ) -> Array:
-        """The array in another place. `why` forces a copy."""
+        """Return the array in another framework, device or dtype. `why` forces a copy, and is its reason."""
         array, source = self.array, self.arrays
         if device == self.device and (dtype is None or dtype == self.dtype):
             if why is None and arrays is source:
@@ -86,16 +104,9 @@ class Value:
                 result = copy_on_host(array, source, arrays) if device == "cpu" else None
             if result is not None:
                 return result
+        if isinstance(source, TracedArrays):
+            return source.convert(array, arrays, device, dtype or self.dtype, why is not None)
         return cross(array, source, arrays, device, dtype, why, checked=checked)
-
-    def _hand_over(self, arrays: Arrays, device: str, dtype: DType | None, checked: bool) -> Array:
-        """The fresh array, for a holder who may write to it."""
-        array = self.to(arrays, device, dtype, None, checked)
-        if arrays.has_read_only and not self.arrays.mutable and not array.flags.writeable:
-            if is_read_only(self.array, array, self.arrays):
-                return self.to(arrays, device, dtype, "memory that is read-only or that its framework caches")
-            return alias(array, writable=True)
-        return array
 
     def moved(self, arrays: Arrays, device: str, dtype: DType | None = None) -> "Value":
         array = self.to(arrays, device, dtype, checked=False)
@@ -114,37 +125,34 @@ class Value:
         keeps: bool,
         checked: bool = True,
     ) -> Array:
-        """The array for a stage that may write to it, or keep it beyond the call."""
-        fresh, self.fresh = self.fresh, False
-        if writes and fresh:
-            return self._hand_over(arrays, device, dtype, checked)
-        why = None
+        """Return the array for a stage that may write to it, or keep it beyond the call."""
+        if writes and self.fresh:
+            return self.give(arrays, device, dtype, checked)
+        why, self.fresh = None, False
         if writes:
             why = "the stage may write to it"
         elif keeps and self.borrowed:
             why = "the stage keeps it, and the caller may refill it"
         return self.to(arrays, device, dtype, why, checked)
 
-    def give(self, arrays: Arrays, device: str, dtype: DType | None = None) -> Array:
-        """The array as the caller's own: an edit on either side does not reach the other."""
+    def give(self, arrays: Arrays, device: str, dtype: DType | None = None, checked: bool = True) -> Array:
+        """Return the array as its receiver's own: an edit on either side does not reach the other."""
         fresh, self.fresh = self.fresh, False
-        if fresh:
-            return self._hand_over(arrays, device, dtype, dtype is None)
-        is_safe = not (arrays.mutable or self.arrays.mutable)
-        why = None if is_safe else "the model may still use it, and the caller may write to it"
-        return self.to(arrays, device, dtype, why, dtype is None)
-
-    def deliver(self, arrays: Arrays, device: str) -> Array:
-        """An output for the caller, with its mask."""
-        array = self.give(arrays, device)
-        if self.mask is not None and hasattr(array, "__dict__"):
-            array._keras_mask = self.mask.give(arrays, device)
+        is_safe = fresh or not (arrays.mutable or self.arrays.mutable)
+        array = self.to(arrays, device, dtype, None if is_safe else MAY_BE_WRITTEN, checked)
+        if arrays.has_read_only and not self.arrays.mutable and not array.flags.writeable:
+            if is_read_only(self.array, array, self.arrays):
+                return self.to(arrays, device, dtype, "memory that is read-only or that its framework caches")
+            return alias(array, writable=True)
         return array
 
 
-class Place(NamedTuple):
-    arrays: Arrays
-    device: str
+@dataclass
+class Masked:
+    """An array with its mask. In this form a mask goes through a host, which carries only arrays."""
+
+    array: Any
+    mask: Any
 
 
 def slot_of(leaf: object) -> Slot | None:
@@ -152,28 +160,34 @@ def slot_of(leaf: object) -> Slot | None:
 
 
 def as_value(leaf: Any) -> Any:
-    """`leaf` as a `Value`, unless it is no array or one that cannot cross, such as a sparse one."""
-    arrays = arrays_of(leaf)
+    """Return `leaf` as a `Value`, unless it is no array or one that is not dense and numeric."""
+    arrays = _arrays_by_type.get(type(leaf))
     if arrays is None:
-        return leaf
+        arrays = arrays_of(leaf)
+        if arrays is None:
+            return leaf
+        _arrays_by_type[type(leaf)] = arrays
     try:
         array, arrays = resolve(leaf, arrays) if arrays.is_holder else (arrays.plain(leaf), arrays)
     except UnsupportedArrayError:
         return leaf
-    if (
-        arrays.has_read_only and array.dtype not in STANDARD
-    ):  # NumPy, which also has text and other byte orders
+    # NumPy also has text and other byte orders.
+    if arrays.has_read_only and array.dtype not in STANDARD:
         if not is_numeric(array.dtype):
             return leaf
         if not array.dtype.isnative:
-            return Value(
-                cross(array, arrays, arrays, dtype=array.dtype.newbyteorder("=")), arrays, fresh=True
-            )
+            native = cross(array, arrays, arrays, dtype=array.dtype.newbyteorder("="))
+            return Value(native, arrays, fresh=True)
     return Value(array, arrays, None, False, arrays.mutable)
 
 
+def as_traced_value(leaf: Any, arrays: TracedArrays) -> Any:
+    """Return a host's array as a `Value` that keeps its history. Anything else passes through."""
+    return Value(leaf, arrays, borrowed=arrays.mutable) if arrays.is_dense(leaf) else leaf
+
+
 def from_host(values: Any, arrays: Arrays, device: str) -> Array:
-    """An array of our own making, such as an index. It is none of the user's crossings, and is not logged."""
+    """Make an array of our own, such as an index. It is none of the user's crossings, and is not logged."""
     values = np.asarray(values)
     host = allocate(values.shape, arrays.narrowed(values.dtype))
     host[...] = values
@@ -188,5 +202,6 @@ def zeros(arrays: Arrays, shape: tuple[int, ...], dtype: DType, device: str) -> 
     return arrays.share(host)
 
 
-def to_host(value: Value) -> Any:
-    return value.to(arrays_named("numpy"), "cpu")
+def to_host(value: Value) -> HostArray:
+    array: HostArray = value.to(arrays_named("numpy"), "cpu")
+    return array

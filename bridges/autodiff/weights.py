@@ -1,7 +1,8 @@
 """One handle for each parameter or buffer, whatever its framework."""
 
 import functools
-import math
+import operator
+import threading
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Self
@@ -13,6 +14,7 @@ from bridges.autodiff.values import Value, to_host
 from bridges.errors import ArgumentError, BackwardError
 
 _handles: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_creating = threading.RLock()
 
 
 class Weight:
@@ -41,7 +43,8 @@ class Weight:
         identity = (id(holder), *key)
         handle: Self | None = _handles.get(identity)
         if handle is None:
-            handle = _handles[identity] = cls(holder, *key)
+            with _creating:
+                handle = _handles.setdefault(identity, cls(holder, *key))
         return handle
 
     def __init__(self, holder: Any) -> None:
@@ -109,15 +112,9 @@ class Weight:
     def dense_gradient(self) -> Array:
         return self.densify(self.gradient)
 
-    def own(self, gradient: Value) -> Array:
-        """A gradient of this weight, in memory that nobody else writes to."""
-        if gradient.fresh or not self.arrays.mutable:
-            return gradient.array
-        return gradient.give(self.arrays, self.device)
-
-    def accumulate(self, gradient: Value) -> None:
-        # Never in place: what `gradients()` returned earlier stays as it was.
-        self.gradient = self.own(gradient) if self.gradient is None else self.gradient + gradient.array
+    def own(self, gradient: Array, is_fresh: bool) -> Array:
+        """Return a gradient of this weight in memory that nobody else writes to."""
+        return gradient if is_fresh else Value(gradient, self.arrays).give(self.arrays, self.device)
 
     def fit(self, name: str, given: Any, why: str | None) -> Array:
         """A user's array in this weight's framework, device and dtype. `why` forces a copy."""
@@ -126,10 +123,16 @@ class Weight:
     def check(self, name: str, given: Any) -> Arrays:
         """The framework of a user's array, which must have this weight's shape."""
         arrays = arrays_of(given)
-        if arrays is None or tuple(given.shape) != self.shape:
-            found = type(given).__name__ if arrays is None else f"shape {tuple(given.shape)}"
-            raise ArgumentError(f"{name!r} needs an array of shape {self.shape}, but got {found}")
+        if arrays is None:
+            raise ArgumentError(
+                f"{name!r} needs an array of shape {self.shape}, but got {type(given).__name__}"
+            )
+        self.check_shape(name, tuple(given.shape))
         return arrays
+
+    def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if shape != self.shape:
+            raise ArgumentError(f"{name!r} needs an array of shape {self.shape}, but got shape {shape}")
 
 
 class Box(Weight):
@@ -145,32 +148,23 @@ class Box(Weight):
         self.array = array
 
 
-class Sample:
-    """Notices that parameters have changed, where the framework keeps no count of writes.
-
-    It compares a few entries of each: an optimizer's step moves nearly all of them.
-    """
+class SavedValues:
+    """A copy of some weights' values, for noticing a change where the framework counts no writes."""
 
     def __init__(self, weights: Iterable[Weight], parameters_only: bool = True) -> None:
         self.weights = [weight for weight in weights if weight.is_parameter or not parameters_only]
-        self.entries = self._take()
-
-    def _take(self) -> list[bytes]:
-        return [_some_entries(weight) for weight in self.weights]
+        self.contents = list(map(_content, self.weights))
 
     def has_changed(self) -> bool:
-        return self._take() != self.entries
+        return any(map(operator.ne, map(_content, self.weights), self.contents))
 
     def check(self) -> None:
         if self.has_changed():
             raise stale_pass()
 
 
-def _some_entries(weight: Weight) -> bytes:
-    arrays, x, step = weight.arrays, weight.read(), math.prod(weight.shape) // 61 + 1
-    if weight.device == "cpu":
-        return arrays.view(x).flat[::step].tobytes()
-    return bytes(to_host(Value(arrays.xp.reshape(x, (-1,))[::step], arrays)).tobytes())
+def _content(weight: Weight) -> bytes:
+    return to_host(Value(weight.read(), weight.arrays)).tobytes()
 
 
 def stale_pass() -> BackwardError:
@@ -186,32 +180,32 @@ def has_handle(holder: Any) -> bool:
 
 def match(weights: Mapping[str, Weight], given: Mapping[str, Any], why: str | None) -> dict[Weight, Array]:
     """Pair users' named arrays with weights. Nothing is changed, so a misfit loses nothing."""
-    _check_names(weights, given)
+    check_names(weights, given)
     return {weights[name]: weights[name].fit(name, array, why) for name, array in given.items()}
 
 
 def check_fit(weights: Mapping[str, Weight], given: Mapping[str, Any]) -> None:
     """The errors of `match`, for arrays that have no values yet."""
-    _check_names(weights, given)
+    check_names(weights, given)
     for name, array in given.items():
         weights[name].check(name, array)
 
 
-def _check_names(weights: Mapping[str, Weight], given: Mapping[str, Any]) -> None:
-    for name in given.keys() - weights.keys():
+def check_names(weights: Mapping[str, Weight], names: Iterable[str]) -> None:
+    for name in set(names) - weights.keys():
         raise ArgumentError(f"the model has no weight {name!r}. Its names start with {list(weights)[:4]}")
 
 
 class bound:
-    """Gives weights other values inside a `with` block."""
+    """Gives weights other values inside a `with` block. Every thread sees them, so hold the model's lock."""
 
     __slots__ = ("previous", "values")
 
     def __init__(self, values: Mapping[Weight, Array]) -> None:
         self.values = values
+        self.previous: list[tuple[list[Weight], list[Array]]] = []
 
     def __enter__(self) -> None:
-        self.previous: list[tuple[list[Weight], list[Array]]] = []
         try:
             for weights in by_class(self.values):
                 arrays = [self.values[weight] for weight in weights]

@@ -1,5 +1,6 @@
 """The `as_*` functions, and what their hosts have in common."""
 
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ def in_another_thread(function: Callable[..., Any], *args: Any) -> Any:
     from concurrent.futures import ThreadPoolExecutor  # slow to import
 
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
+        return pool.submit(contextvars.copy_context().run, function, *args).result()
 
 
 def unbuilt_stage(model: Model) -> str | None:

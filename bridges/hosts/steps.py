@@ -1,188 +1,193 @@
 """A model as functions of flat lists of arrays, which is the form that every host's autograd takes.
 
-The gradient of a `Step` is a `Step` again, so a host that can call one has every derivative.
+The gradient, the tangent and the batch of a `Step` are steps again, so a host that can call one has them all.
 """
 
-import threading
-import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import compress, repeat
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from bridges.arrays import trees
 from bridges.arrays.convert import to_numpy
-from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_of
+from bridges.autodiff import ops
 from bridges.autodiff.derivatives import Derivative
 from bridges.autodiff.tape import Flags
-from bridges.autodiff.values import Value, as_value
+from bridges.autodiff.values import Masked, Value, as_value
 from bridges.autodiff.weights import Weight
-from bridges.hosts.constants import check_unchanged, fixed
+from bridges.hosts.constants import check_unchanged
 from bridges.models.model import Model
-from bridges.models.run import Run
-from bridges.models.traces import common_shape
-
-Evaluated = tuple[list[Value | None], Derivative | None]
-
-_locks: "weakref.WeakKeyDictionary[Model, threading.RLock]" = weakref.WeakKeyDictionary()
+from bridges.models.plans import Signature
 
 
-def lock_of(model: Model) -> "threading.RLock":
-    """A step swaps the model's weights while it runs, and compiled hosts call it from threads of their own."""
-    return _locks.get(model) or _locks.setdefault(model, threading.RLock())
+class Batch(NamedTuple):
+    """Under `vmap`, the `mapped` arrays of a step have an extra leading axis, and so have all its results."""
+
+    size: int
+    mapped: Flags
 
 
-class Spec(NamedTuple):
-    shape: tuple[int | None, ...]
-    dtype: DType
+class Evaluated(NamedTuple):
+    """What a step gives. `delivery.hand_over` turns the results into the host's arrays.
+
+    Attributes:
+        results: Each is None, a `Value`, or the bare array of a weight's gradient or new state.
+        derivative: That of the results by the step's arrays, if any was wanted.
+        is_fresh: Whether nothing else holds the memory of the bare arrays.
+    """
+
+    results: list[Any]
+    derivative: Derivative | None = None
+    is_fresh: bool = False
 
 
-class Signature(NamedTuple):
-    """A call without its arrays, which are the leaves at `positions`."""
+class Step:
+    """A pure function from a list of arrays to a list of arrays. None stands for no array, or for zeros."""
+
+    model: Model
+    training: bool
+
+    def evaluate(self, arrays: Sequence[Any], wanted: Flags, batch: Batch | None = None) -> Evaluated:
+        """Compute the results, each where its stage left it, and their derivative by the `wanted` arrays."""
+        raise NotImplementedError
+
+    def needs_axis(self, mapped: Flags) -> Flags:
+        """Say which arrays must have the batch axis, if the `mapped` ones have it."""
+        raise NotImplementedError
+
+
+class Arguments(NamedTuple):
+    """The arguments of a call without their arrays, which are the leaves at `positions`."""
 
     structure: trees.Structure
     constants: list[Any]
     positions: list[int]
 
 
-def split_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Signature, list[Array]]:
+def split_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Arguments, list[Array]]:
+    """Take the arrays out of a call. An array that has a mask can be given as `Masked`."""
     leaves, structure = trees.flatten((tuple(args), dict(kwargs)))
     positions = [index for index, leaf in enumerate(leaves) if arrays_of(leaf)]
     arrays = [leaves[position] for position in positions]
     for position in positions:
         leaves[position] = None
-    return Signature(structure, leaves, positions), arrays
+    return Arguments(structure, leaves, positions), arrays
 
 
-class Step:
-    model: Model
-    training: bool
+@dataclass(eq=False)
+class Forward(Step):
+    """One call of a model's plan. It takes the input arrays, the `params`, the `state`, and a key or None.
 
-    def evaluate(self, arrays: Sequence[Any], wanted: Flags) -> Evaluated:
-        """The results, each where it was computed, and their derivative by the `wanted` arrays."""
-        raise NotImplementedError
-
-
-@dataclass
-class Invocation(Step):
-    """Takes the input arrays, the `params`, the `state` and a key or None.
-
-    Gives the output leaves (None for those that are no arrays), the penalty or None, and the new state.
+    It gives the output leaves (None for those that are no arrays), the penalty or None, and the new state.
+    An array for a parameter may be None, which means the model's own, and can still be differentiated by.
 
     Attributes:
         state: None runs on the model's own state, and updates it.
-        weights: The model's weights, if the host has just listed them.
-        own: Arrays that are known to be the model's own parameters, and need no swapping in.
+        thaws: Whether a wanted parameter that is used only inside `frozen` gets its gradient.
+        has_masks: Whether inputs may be `Masked`. An output that has a mask then comes as `Masked` too.
+        regularized: The regularisers that the host has counted already.
         outputs: The structure of the last outputs, and their leaves that are no arrays.
-        is_inferred: Whether `outputs` comes from `infer`, and must hold for every call.
+        is_inferred: Whether `outputs` was fixed beforehand, and must hold for every call.
     """
 
     model: Model
-    signature: Signature
+    arguments: Arguments
     params: Sequence[str]
     state: Sequence[str] | None
     training: bool
-    weights: Mapping[str, Weight] | None = None
-    own: Mapping[str, Array] = field(default_factory=dict)
+    thaws: bool = False
+    has_masks: bool = False
+    regularized: Collection[Hashable] = ()
     outputs: Any = None
     is_inferred: bool = False
+    is_trial: bool = field(default=False, repr=False)
 
-    def evaluate(self, arrays: Sequence[Any], wanted: Flags) -> Evaluated:
-        structure, constants, positions = self.signature
-        leaves, flags = list(constants), [False] * len(constants)
-        for position, array, flag in zip(positions, arrays, wanted):
-            leaves[position], flags[position] = array, flag
-        count, own = len(positions), self.own
-        params = {name: x for name, x in zip(self.params, arrays[count:]) if x is not own.get(name)}
-        state = None if self.state is None else dict(zip(self.state, arrays[count + len(self.params) :]))
-        key = None if arrays[-1] is None else tuple(to_numpy(arrays[-1]).ravel().tolist())
-        with lock_of(self.model):
-            weights = self.weights or self.model.weights()
-            handles = list(map(weights.get, self.params))
-            chosen = {weight for weight, flag in zip(handles, wanted[count:]) if flag and weight}
-            run = Run.for_host(self.training, key, chosen, state is not None)
-            args, kwargs = structure.unflatten(leaves)
-            done, updated = self.model.perform_on(weights, params, state, run, args, kwargs, flags)
-        others = [None if type(leaf) is Value else leaf for leaf in done.outputs]
+    def __post_init__(self) -> None:
+        state = None if self.state is None else tuple(self.state)
+        self.plan = self.model.plan(Signature(self.training, True, True, tuple(self.params), state))
+
+    def needs_axis(self, mapped: Flags) -> Flags:
+        count = len(self.arguments.positions)
+        return (True,) * count + mapped[count:]
+
+    def evaluate(self, arrays: Sequence[Any], wanted: Flags, batch: Batch | None = None) -> Evaluated:
+        structure, constants, positions = self.arguments
+        first, last = len(positions), len(positions) + len(self.params)
+        leaves, sources = list(constants), []
+        for position, array, is_wanted in zip(positions, arrays, wanted):
+            value = leaves[position] = as_value(array)
+            if is_wanted and type(value) is Value:
+                value.track()
+            sources.append(value.slot if is_wanted and type(value) is Value else None)
+        args, kwargs = structure.unflatten(leaves)
+        if self.has_masks:
+            args, kwargs = with_masks_attached((args, kwargs))
+
+        layout = self.plan.layout
+        chosen = set(compress(layout.params.weights, wanted[first:]))
+        settings: dict[str, Any] = {
+            "wanted": chosen,
+            "regularized": set(self.regularized),
+            "is_trial": self.is_trial,
+        }
+        if self.thaws and layout.only_frozen:
+            settings["thawed"] = chosen & layout.only_frozen
+        key = _as_key(arrays[-1], batch is not None and batch.mapped[-1])
+        if batch is not None:
+            weights = layout.params.weights + layout.state.weights
+            settings |= {"batch": batch.size, "mapped": frozenset(compress(weights, batch.mapped[first:]))}
+        done = self.plan(arrays[first:last], arrays[last:-1], key, args, kwargs, False, **settings)
+
+        outputs, structure, slots = done.outputs, done.structure, done.derivative.results
+        if self.has_masks and any(type(leaf) is Value and leaf.mask for leaf in outputs):
+            pairs = [Masked(y, y.mask) if type(y) is Value and y.mask else y for y in outputs]
+            marked = [Masked(slot, None) if type(y) is Masked else slot for y, slot in zip(pairs, slots)]
+            slots = [*trees.flatten(marked)[0], slots[-1]]
+            outputs, structure = trees.flatten(structure.unflatten(pairs))
+        others = [None if type(leaf) is Value else leaf for leaf in outputs]
         if self.is_inferred:
             check_unchanged(self.outputs, others)
         else:
-            self.outputs = done.structure, others
-        results = [leaf if type(leaf) is Value else None for leaf in done.outputs]
-        results.append(done.penalty)
-        if updated and self.state:
-            results += [as_value(updated[name]) for name in self.state]
+            self.outputs = structure, others
+        results = [leaf if type(leaf) is Value else None for leaf in outputs]
+        results += [done.penalty, *map(done.values.__getitem__, layout.state.weights)]
+        if batch is not None:
+            results[len(outputs) + 1 :] = map(
+                _with_axis, results[len(outputs) + 1 :], layout.state.weights, repeat(batch.size)
+            )
         if not any(wanted):
-            return results, None
-        sources = [done.sources[position] for position in positions] + handles
-        derivative = done.derivative(sources + [None] * (len(arrays) - len(sources)))
-        return results, derivative.padded(results=len(self.state or ()))
+            return Evaluated(results)
+        sources += map(done.stand_ins.get, layout.params.weights, layout.params.weights)
+        derivative = Derivative(done.derivative.tape, sources, slots)
+        return Evaluated(results, derivative.padded(len(arrays) - last, len(layout.state.weights)))
 
     def rebuild(self, results: Sequence[Any]) -> tuple[Any, Any, dict[str, Any]]:
-        """The outputs in their structure, the penalty and the state."""
+        """Return the outputs in their structure, the penalty and the state, from the host's own results."""
         structure, constants = self.outputs
         y = structure.unflatten([other if x is None else x for x, other in zip(results, constants)])
         return y, results[len(constants)], dict(zip(self.state or (), results[len(constants) + 1 :]))
 
-    def infer(self, inputs: Sequence[Spec]) -> list[Spec | None]:
-        """The shapes of the results, from a call on ones. An open axis is tried at two sizes."""
-        is_open = any(None in spec.shape for spec in inputs)
-        trials = []
-        for batch, other in ((2, 32), (3, 48))[: 1 + is_open]:
-            shapes = [
-                [(other if i else batch) if n is None else n for i, n in enumerate(s.shape)] for s in inputs
-            ]
-            weights = self.model.weights()
-            own = {name: weights[name].read() for name in (*self.params, *(self.state or ()))}
-            ones = [np.ones(shape, spec.dtype) for shape, spec in zip(shapes, inputs)]
-            arrays = [*ones, *own.values(), None if self.state is None else np.zeros(2, "int32")]
-            trial = replace(self, own=own, is_inferred=False)
-            trials.append(trial.evaluate(arrays, (False,) * len(arrays))[0])
-        structure, others = trial.outputs
-        known = [fixed(leaf, self.signature.constants) for leaf in others]
-        self.outputs, self.is_inferred = (structure, known), True
-        return [_common_spec(a, b) if a and b else None for a, b in zip(trials[0], trials[-1])]
+
+def _as_key(array: Array | Value | None, is_mapped: bool) -> Hashable | list[Hashable]:
+    if array is None:
+        return None
+    numbers = to_numpy(array.array if type(array) is Value else array)
+    return [tuple(row.ravel().tolist()) for row in numbers] if is_mapped else tuple(numbers.ravel().tolist())
 
 
-def _common_spec(first: Value, second: Value) -> Spec:
-    return Spec(common_shape(first.shape, second.shape), first.dtype)
+def _with_axis(array: Array, weight: Weight, size: int) -> Any:
+    """State that a batched call did not touch has no batch axis yet."""
+    if len(array.shape) > len(weight.shape):
+        return array
+    return ops.broadcast(None, Value(array, weight.arrays), (size, *weight.shape))
 
 
-@dataclass
-class Gradient(Step):
-    """Takes the arrays of `parent` and a gradient or None for each of its results.
-
-    Gives the gradients of the `wanted` arrays, and None for the rest and for those that are zero.
-    """
-
-    parent: Step
-    wanted: Flags
-    derivative: Derivative | None = None  # of the pass that has run; without it, the pass runs again
-    retain: bool = False
-
-    def __post_init__(self) -> None:
-        self.model, self.training = self.parent.model, self.parent.training
-
-    def evaluate(self, arrays: Sequence[Any], wanted: Flags) -> Evaluated:
-        primals, cotangents = arrays[: len(self.wanted)], arrays[len(self.wanted) :]
-        with lock_of(self.model):
-            derivative, second = self.derivative, None
-            if derivative is None:
-                derivative = self.parent.evaluate(primals, tuple(map(max, self.wanted, wanted)))[1]
-            if derivative is None:
-                return [None] * len(primals), None
-            if any(wanted):
-                gradients, second = derivative.differentiate(cotangents, self.wanted)
-            else:
-                gradients = derivative.pull(cotangents, self.wanted, self.retain)
-        for index, (gradient, source) in enumerate(zip(gradients, derivative.sources)):
-            if (
-                gradient
-                and isinstance(source, Weight)
-                and (dense := source.densify(gradient.array)) is not gradient.array
-            ):
-                gradients[index] = Value(dense, gradient.arrays, fresh=True)
-        return gradients, second
+def with_masks_attached(node: Any) -> Any:
+    """Replace each `Masked` pair of values by the one value, which then carries its mask."""
+    if type(node) is Masked:
+        node.array.mask = node.mask
+        return node.array
+    below = trees.children(node)
+    return node if below is None else trees.rebuild(node, list(map(with_masks_attached, below.values())))

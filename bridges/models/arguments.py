@@ -60,9 +60,10 @@ def barred_leaves(
         elif argument in arguments:
             names.add(arguments.index(argument))
         seen |= names
-        if names & no_grad and type(values[index]) is Value and values[index].slot:
-            values[index].slot.barred = True
+        if names & no_grad and type(values[index]) is Value:
             barred.add(index)
+            if values[index].slot:
+                values[index].slot.barred = True
     if (unknown := no_grad - seen) and "kwargs" not in arguments:
         raise ArgumentError(
             f"no_grad names {sorted(unknown, key=str)}, but the arguments are {list(arguments)}"

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from bridges.arrays import trees
+from bridges.arrays.framework import Array
 from bridges.autodiff.tape import Pullback
 from bridges.autodiff.weights import Weight
 from bridges.models.guest import Mode
@@ -12,28 +13,51 @@ class Call(NamedTuple):
     """One call of the guest. `structure.unflatten(leaves)` is its `Inputs`.
 
     The sources of its pullback are the leaves at `tracked`, and then `weights`.
+
+    Attributes:
+        parameters: All of the guest's parameters, frozen ones too.
+        writes: Whether the guest may write to its inputs.
+        replayable: Whether the pullback must store nothing, and may be differentiated again.
+        keyed: Whether the caller relies on the call being repeatable.
+        values: The arrays to run on in place of some weights' own. They may be the caller's memory, so
+            nothing may write to them. The shim replaces the entries of state by the new state.
+        batch: The size of an extra leading axis of all input arrays, which all outputs must have too.
+        mapped: The weights whose `values` have that axis.
+        is_trial: Whether only the shapes of the outputs matter, and the model must stay as it is.
+        is_direct: Whether the arrays belong to a host of this framework, whose own autograd follows the call.
+        is_pinned: Whether the mode was pinned, by `frozen` or by the option `training`.
     """
 
     leaves: list[Any]
     structure: trees.Structure
     tracked: list[int]
     weights: list[Weight]
-    parameters: list[Weight]  # frozen ones too
+    parameters: list[Weight]
     mode: Mode
     device: str
-    writes: bool  # whether the guest may write to its inputs
+    writes: bool
     replayable: bool
     keyed: bool
-    values: dict[Weight, Any] = {}  # noqa: RUF012
+    values: dict[Weight, Array] = {}  # noqa: RUF012 (An empty one is never written to.)
     batch: int | None = None
     mapped: frozenset[Weight] = frozenset()
     is_trial: bool = False
+    is_direct: bool = False
+    is_pinned: bool = False
 
 
 class Result(NamedTuple):
-    """The flattened `Outputs`. The pullback takes one gradient for each leaf."""
+    """The flattened `Outputs`. The pullback takes one gradient for each leaf.
+
+    Attributes:
+        fresh: Whether it is certain that nothing else holds the memory of any leaf.
+    """
 
     leaves: list[Any]
     structure: trees.Structure
     pullback: Pullback | None = None
-    fresh: bool = False  # whether it is certain that nothing else holds the memory of any leaf
+    fresh: bool = False
+
+
+class CannotBatch(Exception):
+    """A stage cannot take a whole batch in one call, so its plan loops over the examples."""

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Self
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
 
+_NO_WEIGHTS: Mapping[str, Weight] = {}
+
 
 class Mode(NamedTuple):
     """How to run. It is part of what a trace is cached by."""
@@ -36,6 +38,11 @@ class Outputs(NamedTuple):
     masks: tuple[Array | None, ...] | None = None  # one for each leaf of y; None if it knows no masks
 
 
+def owner_of(model: Any) -> Any:
+    """Return the object that has a model's weights: a method counts as the model that it belongs to."""
+    return getattr(model, "__self__", model)
+
+
 class Guest:
     """A plain function. Subclasses add weights, modes and penalties."""
 
@@ -46,7 +53,7 @@ class Guest:
     casts_itself = False  # for mixed precision, in place of the engine
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model, self.owner = model, owner_of(model)
 
     @property
     def name(self) -> str:
@@ -57,8 +64,8 @@ class Guest:
         return self.model
 
     def weights(self) -> Mapping[str, Weight]:
-        """As they are now. This is called often."""
-        return {}
+        """Return the current weights by name, in the same dict while they stay the same. Every call asks."""
+        return _NO_WEIGHTS
 
     def is_built(self) -> bool:
         return True

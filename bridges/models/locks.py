@@ -1,10 +1,15 @@
 """Locks that belong to a user's model, however many wrappers and hosts it has."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack, nullcontext
 from typing import TypeVar
 
+from bridges.interrupts import temporarily, uninterrupted
+
+Change = Callable[[], Callable[[], object]]  # It makes a change, and returns the function that undoes it.
 _Result = TypeVar("_Result")
 
 
@@ -21,49 +26,65 @@ class GroupLock:
         self._group: Hashable = None
         self._undo: Callable[[], object] | None = None
 
-    def run(
-        self,
-        group: Hashable,
-        work: Callable[[], _Result],
-        prepare: Callable[[], Callable[[], object] | None] | None = None,
-    ) -> _Result:
+    def run(self, group: Hashable, work: Callable[[], _Result], change: Change | None = None) -> _Result:
         """Call `work` inside the lock.
 
         Args:
             group: None asks to be alone.
-            prepare: The first thread of a group calls this, and the last one calls what it returned.
+            change: The first thread of a group makes this change, and the last one undoes it.
         """
         thread = threading.get_ident()
         if thread in self._inside:
-            undo = prepare and prepare()
-            try:
+            with temporarily(change) if change else nullcontext():
                 return work()
-            finally:
-                if undo:
-                    undo()
         try:
-            with self._turnstile, self._changed:
-                while self._inside and (group is None or group != self._group):
-                    self._changed.wait()
-                is_first = not self._inside
-                self._inside.add(thread)
-                if is_first:
-                    self._group, self._undo = group, prepare and prepare()
+            self._enter(thread, group, change)
             return work()
         finally:
             try:
                 self._leave(thread)
-            except KeyboardInterrupt:
+            except BaseException:  # Ctrl-C came before the thread had left.
                 self._leave(thread)
                 raise
 
+    def step_aside(self, work: Callable[[], _Result]) -> _Result:
+        """Call `work` with the lock open to others, since `work` may wait for a thread that needs it."""
+        thread = threading.get_ident()
+        if thread not in self._inside:
+            return work()
+        with self._changed:
+            group, undo = self._group, self._undo
+            self._inside.remove(thread)
+            self._undo = self._undo if self._inside else None
+            self._changed.notify_all()
+        try:
+            return work()
+        finally:
+            self._enter(thread, group, undo and (lambda: undo))
+
+    def _enter(self, thread: int, group: Hashable, change: Change | None) -> None:
+        with self._turnstile, self._changed:
+            while self._inside and (group is None or group != self._group):
+                self._changed.wait()
+            is_first, self._group = not self._inside, group
+            self._inside.add(thread)
+            if is_first and change is not None:
+                uninterrupted(self._make, change)
+
     def _leave(self, thread: int) -> None:
         with self._changed:
-            if self._inside == {thread} and self._undo is not None:
-                self._undo()
-                self._undo = None
+            if self._undo is not None and self._inside == {thread}:
+                uninterrupted(self._unmake)
             self._inside.discard(thread)
             self._changed.notify_all()
+
+    def _make(self, change: Change) -> None:
+        self._undo = change()
+
+    def _unmake(self) -> None:
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo()
 
 
 class ModelLock:
@@ -78,6 +99,7 @@ class ModelLock:
     def __init__(self, owner: object) -> None:
         self.owner = owner  # While the lock lives, no other object can get the owner's id.
         self.writing, self.running = threading.RLock(), GroupLock()
+        self.is_run_in_place = False
 
 
 _locks: weakref.WeakValueDictionary[int, ModelLock] = weakref.WeakValueDictionary()
@@ -89,15 +111,25 @@ def lock_of(owner: object) -> ModelLock:
         return _locks.setdefault(id(owner), ModelLock(owner))
 
 
-def with_locks(locks: Iterable[ModelLock], work: Callable[[], _Result]) -> _Result:
-    """Call `work` while no other thread writes to these models, or has changed one for a call."""
-    # Taking locks in one order everywhere rules out a deadlock.
-    remaining = sorted(set(locks), key=id)
+def hold_for_writing(locks: Iterable[ModelLock]) -> ExitStack:
+    """Take the models' `writing` locks, and return what releases them."""
+    with ExitStack() as held:
+        # Taking locks in one order everywhere rules out a deadlock.
+        for lock in sorted(set(locks), key=id):
+            held.enter_context(lock.writing)
+        return held.pop_all()
 
-    def enter(index: int) -> _Result:
-        if index == len(remaining):
+
+def with_locks(locks: Iterable[ModelLock], work: Callable[[], _Result], writes: bool = True) -> _Result:
+    """Call `work` while no other thread has changed these models for a call, nor, with `writes`, writes to them."""
+    ordered = sorted(set(locks), key=id)
+    for lock in reversed(ordered):
+        if lock.is_run_in_place:
+            work = functools.partial(lock.running.run, None, work)
+    if not writes:
+        return work()
+    if len(ordered) == 1:
+        with ordered[0].writing:
             return work()
-        with remaining[index].writing:
-            return remaining[index].running.run(None, lambda: enter(index + 1))
-
-    return enter(0)
+    with temporarily(lambda: hold_for_writing(ordered).close):
+        return work()

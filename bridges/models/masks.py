@@ -5,13 +5,6 @@ from typing import Any
 from bridges.autodiff.values import Value
 
 
-def first_mask(leaves: list[Any]) -> Value | None:
-    for leaf in leaves:
-        if type(leaf) is Value and leaf.mask is not None:
-            return leaf.mask
-    return None
-
-
 def masks_of(leaves: list[Any]) -> tuple[Value | None, ...]:
     return tuple(leaf.mask if type(leaf) is Value else None for leaf in leaves)
 

@@ -2,31 +2,38 @@
 
 import copy
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
+from operator import call
 from typing import Any, NamedTuple, Self, TypeVar
 
 from bridges.arrays.devices import parse_device
+from bridges.arrays.dtypes import is_differentiable
 from bridges.arrays.framework import Array
-from bridges.autodiff.derivatives import Backward, Vjp
-from bridges.autodiff.stages import as_stage
-from bridges.autodiff.weights import Weight, bound, match
-from bridges.models.arguments import pack, spread
-from bridges.models.locks import ModelLock, with_locks
+from bridges.arrays.ranges import range_makers
+from bridges.autodiff.derivatives import Derivative
+from bridges.autodiff.stages import IS_LISTENING, note_stage, watching
+from bridges.autodiff.values import Value
+from bridges.autodiff.weights import Weight, bound, check_names, match
+from bridges.interrupts import temporarily
+from bridges.models.locks import ModelLock, hold_for_writing, with_locks
 from bridges.models.passes import Pass
-from bridges.models.run import Run
+from bridges.models.plans import Args, Kwargs, Plan, Signature
 from bridges.text import format_table
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+__all__ = ["Applied", "Args", "Kwargs", "Model", "Stage"]
+
 _Result = TypeVar("_Result")
+_INFERENCE, _TRAINING = Signature(training=False), Signature(training=True, records=True)
+_MAX_PLANS = 64
 
 
 class Applied(NamedTuple):
     y: Any
     state: dict[str, Array] | None
     penalty: Array | None
-    vjp: Vjp
+    vjp: Callable[..., tuple[Any, dict[str, Array]]]
 
 
 class Model:
@@ -34,9 +41,12 @@ class Model:
 
     name = "model"
     freezes = False
+    batches = True  # Whether `run` can take arrays with an extra leading axis, under a host's `vmap`.
+    needs_values = False  # Whether `run` reads the values of arrays, which a host's tracers do not have.
     lock: ModelLock | None = None
+    eager_reason: str | None = None
 
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, run: Pass, args: Args, kwargs: Kwargs) -> Any:
         """Compute the outputs. Arrays come and go as `Value`s, each in the framework that made it."""
         raise NotImplementedError
 
@@ -55,21 +65,20 @@ class Model:
         for stage in self.stages().values():
             stage.move(device)
 
-    def locked(self, work: Callable[[], _Result]) -> _Result:
-        """Call `work` while no other thread writes to this model's weights, or has swapped them for a call."""
-        return with_locks((stage.lock for _, stage in self.walk() if stage.lock), work)
+    def with_stages(self, stages: Mapping[str, "Model"]) -> Self:
+        """Return a combinator like this one, around other stages."""
+        raise NotImplementedError
 
     # Calling
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Inference. Outputs come in the framework and on the device of the first array argument."""
-        return self.perform(Run(False, None), args, kwargs, False).deliver()
+        return self.plan(_INFERENCE)((), (), None, args, kwargs).deliver()
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Backward]:
+    def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Derivative]:
         """A training pass: the outputs, and the function that takes their gradient."""
-        done = self.perform(Run(True, []), args, kwargs, True)
-        vjp = done.vjp()
-        return done.deliver(), Backward(vjp, done.penalty)
+        done = self.plan(_TRAINING)((), (), None, args, kwargs)
+        return done.deliver(), done.derivative
 
     def apply(
         self,
@@ -83,7 +92,7 @@ class Model:
         wanted: Collection[str] | None = None,
         inputs: bool | Sequence[bool] = True,
     ) -> Applied:
-        """The pure form of `forward`, on which the hosts are built. It stores no gradient.
+        """The pure form of `forward`: it returns `y, state, penalty, vjp`, and `vjp` stores no gradient.
 
         Args:
             params: Values to run on in place of the model's own parameters.
@@ -93,41 +102,48 @@ class Model:
             wanted: The parameters to differentiate by. By default, all that are trainable.
             inputs: Whether to differentiate by the inputs, or one flag for each of their leaves.
         """
-        weights = self.weights()
-        chosen = None if wanted is None else {weights[name] for name in wanted}
-        run = Run.for_host(training, key, chosen, state is not None)
-        done, updated = self.perform_on(weights, params or {}, state, run, args, kwargs or {}, inputs)
-        vjp, penalty = done.vjp(), done.penalty
-        vjp.names = weights if set(vjp.weights) <= set(weights.values()) else self.weights()  # built just now
-        return Applied(done.deliver(), updated, penalty and penalty.give(penalty.arrays, penalty.device), vjp)
-
-    def perform(self, run: Run, args: Args, kwargs: Kwargs, track: bool | Sequence[bool]) -> Pass:
-        """One pass on the caller's arrays. `track` says which leaves may get a gradient."""
-        done = Pass(pack(args, kwargs), track)
-        run.caller = done.home and done.home.arrays
-        done.finish(run, self.run(run, *spread(done.inputs, args, kwargs)))
-        return done
-
-    def perform_on(
-        self,
-        weights: Mapping[str, Weight],
-        params: Mapping[str, Array],
-        state: Mapping[str, Array] | None,
-        run: Run,
-        args: Args,
-        kwargs: Kwargs,
-        track: bool | Sequence[bool],
-    ) -> tuple[Pass, dict[str, Array] | None]:
-        """The same on other values of the model's `weights`, as in `apply`. It also returns the new state."""
-        if not params and state is None:
-            return self.perform(run, args, kwargs, track), None
-        values, carried = match(weights, params, None), {}
+        params = params or {}
+        plan = self.plan(
+            Signature(training, True, True, tuple(params), None if state is None else tuple(state))
+        )
+        chosen = None
+        if wanted is not None:
+            check_names(weights := plan.layout.weights, wanted)
+            chosen = {weights[name] for name in wanted if is_differentiable(weights[name].dtype)}
+        given = list(params.values()), list((state or {}).values())
+        done = plan(*given, key, args, kwargs or {}, inputs, wanted=chosen)
+        # The call may have built a stage, so the weights are listed after it.
+        weights = done.derivative.names = plan.layout.weights
+        updated = None
         if state is not None:
-            carried = match(weights, {**_state(weights), **state}, "state is updated in place")
-        with bound(values | carried):
-            done = self.perform(run, args, kwargs, track)
-            done.params = values
-            return done, None if state is None else _state(weights)
+            values = {
+                name: Value(done.values[w], w.arrays)
+                for name, w in weights.items()
+                if _is_state(w) and w in done.values
+            }
+            updated = {name: value.give(value.arrays, value.device) for name, value in values.items()}
+        penalty = done.penalty and done.penalty.give(done.penalty.arrays, done.penalty.device)
+        return Applied(done.deliver(), updated, penalty, done.derivative.vjp)
+
+    def plan(self, signature: Signature) -> Plan:
+        """Return the plan for a signature. Every call of the model goes through one."""
+        plans: dict[Signature, Plan] = vars(self).setdefault("_plans", {})
+        plan = plans.get(signature)
+        if plan is None:
+            if len(plans) >= _MAX_PLANS:
+                plans.clear()
+            plan = plans[signature] = Plan(weakref.proxy(self), signature)
+        return plan
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plans"}
+
+    def locked(self, work: Callable[[], _Result]) -> _Result:
+        """Call `work` while no other thread writes to this model's weights, or has swapped them for a call."""
+        return with_locks(self._locks(), work)
+
+    def _locks(self) -> list[ModelLock]:
+        return [stage.lock for _, stage in self.walk() if stage.lock]
 
     # Weights
 
@@ -157,11 +173,17 @@ class Model:
 
     def parameters(self) -> dict[str, Array]:
         """Every parameter, frozen or not, in its own framework and not copied."""
-        return {name: weight.read() for name, weight in self.weights().items() if weight.is_parameter}
+        return self._read(lambda weight: weight.is_parameter)
 
     def state(self) -> dict[str, Array]:
         """The buffers, such as running statistics."""
-        return _state(self.weights())
+        return self._read(_is_state)
+
+    def _read(self, is_wanted: Callable[[Weight], bool]) -> dict[str, Array]:
+        def read() -> dict[str, Array]:
+            return {name: weight.read() for name, weight in self.weights().items() if is_wanted(weight)}
+
+        return with_locks(self._locks(), read, writes=False)
 
     def gradients(self) -> dict[str, Array]:
         """The gradients since the last step, of the parameters that have one."""
@@ -174,8 +196,17 @@ class Model:
             weight.gradient = None
 
     def use_params(self, params: Mapping[str, Array]) -> AbstractContextManager[None]:
-        """Run on these parameter values, which may be in any framework, inside a `with` block."""
-        return bound(match(self.weights(), params, "the model may write to its parameters"))
+        """Give the model these parameter values, which may be in any framework, inside a `with` block."""
+        swap = bound(match(self.weights(), params, "the model may write to its parameters"))
+
+        def change() -> Callable[[], object]:
+            with ExitStack() as undo:
+                undo.enter_context(hold_for_writing(self._locks()))
+                self.locked(swap.__enter__)
+                undo.callback(self.locked, swap.__exit__)
+                return undo.pop_all().close
+
+        return temporarily(change)
 
     def to(self, device: Any) -> Self:
         """Move every stage to a device, apart from those that `with_device` has pinned."""
@@ -191,13 +222,19 @@ class Model:
     # Seeing inside
 
     def summary(self) -> str:
-        """A table of the stages, with each one's framework, device and number of parameters."""
+        """A table of the stages, with each one's framework, device and size, and why any of them runs eagerly."""
         trainable = self.trainable_weights()
         rows = [
             (prefix[:-1], stage.name, *stage.describe(), _count(stage), _count(stage, trainable))
             for prefix, stage in self.walk()
         ]
-        return format_table(("stage", "model", "framework", "device", "parameters", "trainable"), rows)
+        table = format_table(("stage", "model", "framework", "device", "parameters", "trainable"), rows)
+        notes = [
+            f"{prefix[:-1] or stage.name} runs eagerly: {' '.join(stage.eager_reason.split())}"
+            for prefix, stage in self.walk()
+            if stage.eager_reason
+        ]
+        return "\n".join([table, *notes])
 
     def __repr__(self) -> str:
         if stages := self.stages():
@@ -209,14 +246,24 @@ class Model:
 class Stage(Model):
     """A model that computes by itself, and goes by its name in errors and profiles."""
 
-    def compute(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
+    batches = False
+
+    def compute(self, run: Pass, label: str, args: Args, kwargs: Kwargs) -> Any:
         raise NotImplementedError
 
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
-        label = run.label(self.name)
-        y = as_stage(label, "forward", run.watcher, self.compute, run, label, args, kwargs)
-        if run.shapes is not None:
-            run.shapes[label] = y
+    def run(self, run: Pass, args: Args, kwargs: Kwargs) -> Any:
+        label = run.label(self.name) if run.path else self.name
+        try:
+            if run.watcher or any(map(call, map(IS_LISTENING, range_makers))):
+                with watching(label, "forward", run.watcher):
+                    y = self.compute(run, label, args, kwargs)
+            else:
+                y = self.compute(run, label, args, kwargs)
+        except BaseException as error:
+            note_stage(error, label, "forward")
+            raise
+        if run.observer is not None:
+            run.observer.stage(label, self, args, kwargs, y)
         return y
 
 
@@ -225,7 +272,5 @@ def _count(model: Model, among: set[Weight] | None = None) -> int:
     return sum(math.prod(w.shape) for w in weights if w.is_parameter and (among is None or w in among))
 
 
-def _state(weights: Mapping[str, Weight]) -> dict[str, Array]:
-    return {
-        name: weight.read() for name, weight in weights.items() if not (weight.is_parameter or weight.is_seed)
-    }
+def _is_state(weight: Weight) -> bool:
+    return not (weight.is_parameter or weight.is_seed)

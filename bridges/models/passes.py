@@ -1,78 +1,109 @@
-"""One pass through a model, from the caller's arrays to the caller's outputs."""
+"""One forward pass through a model."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from bridges.arrays import trees
-from bridges.arrays.dtypes import is_differentiable
-from bridges.arrays.framework import Array
-from bridges.arrays.registry import arrays_of
-from bridges.autodiff import ops
-from bridges.autodiff.derivatives import Derivative, Vjp
-from bridges.autodiff.values import Place, Slot, Value, as_value, slot_of
+from bridges.arrays.framework import Array, Arrays
+from bridges.autodiff.derivatives import Derivative
+from bridges.autodiff.stages import Watcher
+from bridges.autodiff.tape import Tape
+from bridges.autodiff.traced import TracedArrays
+from bridges.autodiff.values import Slot, Value
 from bridges.autodiff.weights import Weight
 from bridges.errors import BridgesError
-from bridges.models.run import Run
+from bridges.models.calls import Call
+
+
+class Observer(Protocol):
+    """Follows the arrays through a pass, as `export` and `profile` do."""
+
+    def stage(self, label: str, model: Any, args: Any, kwargs: Any, y: Any) -> None:
+        """Called after each stage that computes."""
+
+    def guest(self, label: str, shim: Any, inputs: list[Any], call: Call, outputs: list[Any]) -> None:
+        """Called before that for a shim, with the leaves of its `Inputs` and its `Outputs`."""
+
+    def operation(
+        self, name: str, inputs: Sequence[Value], outputs: Sequence[Value], **attributes: Any
+    ) -> None:
+        """Called after a combinator's arithmetic: "add", "concatenate", "permute" or "identity"."""
 
 
 class Pass:
-    """`Model.perform` makes one.
+    """What all stages of one forward pass share, and what it has given once its plan has returned it.
+
+    A combinator that changes a setting for the stages inside it hands them `but(...)`.
 
     Attributes:
+        tape: Where stages record their pullbacks, or None for inference.
+        values: The arrays that the pass runs on in place of the model's own weights.
+        stand_ins: The slots by which some of those arrays are differentiated, in place of their weights.
+        wanted: The weights to differentiate by, or None for all that are trainable.
+        thawed: Those of them that get a gradient even inside `frozen`.
+        seeds: One seed for each stage in turn, if the pass has a key.
+        is_hosted: Whether stages must keep what a second derivative needs, and store no gradient.
+        is_pure: Whether the caller relies on the pass being repeatable.
+        is_trial: Whether only the shapes of the outputs matter, and the model must stay as it is.
+        traced: The host's arrays, if the pass runs directly inside a host's autograd.
+        callback: How that host calls the parts of other frameworks.
+        batch: The size of an extra leading axis of every array, under a host's `vmap`.
+        mapped: The weights whose values have that axis too.
+        device: Where stages with no device of their own compute.
+        caller: The framework of the first array argument.
+        padded: Whether masks mark padding that `with_padded` has added.
+        path: The names of the enclosing stages, each with a dot after it.
         home: The framework and device of the first array argument.
-        sources: The slot of each input leaf.
-        outputs: The output leaves, with arrays as `Value`s.
-        params: What the pass ran on, where that was not the model's own parameters.
+        outputs: The output leaves, with arrays as `Value`s, and `structure` is their nesting.
     """
 
-    home: Place | None = None
-    params: Mapping[Weight, Array] = {}
+    stand_ins: Mapping[Weight, Slot] = {}
+    wanted: Collection[Weight] | None = None
+    thawed: Collection[Weight] = ()
+    seeds: Iterator[int] | None = None
+    traced: TracedArrays | None = None
+    callback: Callable[..., tuple[Any, Array | None]] | None = None
+    batch: int | None = None
+    mapped: frozenset[Weight] = frozenset()
+    watcher: Watcher | None = None
+    observer: Observer | None = None
+    device: str | None = None
+    caller: Arrays | None = None
+    is_hosted = is_pure = is_trial = frozen = padded = False
+    path = ""
 
-    def __init__(self, inputs: Any, track: bool | Sequence[bool]) -> None:
-        leaves, self.input_structure = trees.flatten(inputs)
-        self.sources: list[Slot | Weight | None] = [None] * len(leaves)
-        for index, leaf in enumerate(leaves):
-            value = leaves[index] = as_value(leaf)
-            if type(value) is Value:
-                self.home = self.home or Place(value.arrays, value.device)
-                if track is True or (track and track[index]):
-                    value.track()
-                    self.sources[index] = value.slot
-                if (mask := getattr(leaf, "_keras_mask", None)) is not None:
-                    value.mask = as_value(mask)
-            elif self.home is None and (arrays := arrays_of(leaf)) and not arrays.is_holder:
-                self.home = Place(arrays, arrays.home("cpu"))
-        self.inputs = self.input_structure.unflatten(leaves)
+    home: tuple[Arrays, str] | None = None
+    outputs: list[Any]
+    structure: trees.Structure
+    penalty: Value | None = None
+    derivative: Derivative
 
-    def finish(self, run: Run, y: Any) -> None:
-        self.outputs, self.structure = trees.flatten(y)
-        self.tape = [] if run.tape is None else run.tape
-        self.penalty = ops.add(run.tape, run.penalties) if run.penalties else None
+    def __init__(self, training: bool, tape: Tape | None) -> None:
+        self.training, self.tape = training, tape
+        self.values: dict[Weight, Array] = {}
+        self.penalties: list[Value] = []
+        self.regularized: set[Hashable] = set()
 
-    def derivative(self, sources: Sequence[Slot | Weight | None]) -> Derivative:
-        """Of the output leaves and then the penalty."""
-        results = [*map(_result_slot, self.outputs), slot_of(self.penalty)]
-        return Derivative(self.tape, sources, results, self.params)
+    def but(self, **changes: Any) -> "Pass":
+        changed = object.__new__(Pass)
+        vars(changed).update(vars(self), **changes)
+        return changed
 
-    def vjp(self) -> Vjp:
-        used = {source: None for record in self.tape for source in record.sources}
-        weights = [source for source in used if isinstance(source, Weight)]
-        return Vjp(self.derivative(self.sources + weights), self.input_structure, self.structure, weights)
+    def label(self, name: str) -> str:
+        return f"{self.path[:-1]} ({name})" if self.path else name
 
     def deliver(self) -> Any:
-        """The outputs as the caller's own."""
+        """Return the outputs as the caller's own."""
         leaves: list[Any] = []
         try:
             for leaf in self.outputs:
-                is_array = type(leaf) is Value
-                leaves.append(leaf.deliver(*(self.home or (leaf.arrays, leaf.device))) if is_array else leaf)
+                if type(leaf) is Value:
+                    place, mask = self.home or (leaf.arrays, leaf.device), leaf.mask
+                    leaf = leaf.give(*place)
+                    if mask is not None and hasattr(leaf, "__dict__"):
+                        leaf._keras_mask = mask.give(*place)
+                leaves.append(leaf)
         except BridgesError as error:
             error.locate(trees.path(self.structure, len(leaves), "y"))
             raise
         return self.structure.unflatten(leaves)
-
-
-def _result_slot(leaf: Any) -> Slot | None:
-    if type(leaf) is not Value:
-        return None
-    return leaf.slot or (Slot(leaf) if is_differentiable(leaf.dtype) else None)

@@ -1,6 +1,7 @@
 """`seed`, and the generators that live inside models."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
@@ -37,3 +38,8 @@ def draw_states(weights: Iterable[Weight], random: "np.random.Generator") -> dic
         for weight in weights
         if weight.is_seed
     }
+
+
+def seeds_from(key: Hashable) -> Iterator[int]:
+    """Yield one seed for each stage of a pass in turn. The key is made of integers."""
+    return (hash((key, stage)) % 2**31 for stage in itertools.count())

@@ -1,40 +1,64 @@
 """What all shims have in common: everything between a `Value` and a call inside one framework."""
 
 import copy
+import functools
 from collections.abc import Callable, Collection, Mapping
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from bridges.arrays import trees
 from bridges.arrays.devices import choose_device
-from bridges.arrays.dtypes import FLOAT32, FLOAT64
-from bridges.arrays.framework import Arrays
+from bridges.arrays.dtypes import FLOAT32, FLOAT64, is_differentiable
+from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
 from bridges.arrays.registry import arrays_of, frameworks_of, resolve
 from bridges.autodiff.tape import Record
-from bridges.autodiff.values import Value, as_value
-from bridges.autodiff.weights import Weight, bound
+from bridges.autodiff.values import Slot, Value, as_traced_value, as_value
+from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationError
-from bridges.models import seeds
+from bridges.models import generators, seeds
 from bridges.models.arguments import barred_leaves, leaf_path, parse_no_grad
-from bridges.models.calls import Call, Result
-from bridges.models.guest import Guest, Inputs, Mode
-from bridges.models.masks import attach_masks, first_mask, masks_of
+from bridges.models.calls import Call, CannotBatch, Result
+from bridges.models.guest import Guest, Inputs, Mode, owner_of
+from bridges.models.inplace import run_in_place
+from bridges.models.locks import Change, ModelLock, lock_of
+from bridges.models.masks import attach_masks, masks_of
 from bridges.models.model import Args, Kwargs, Stage
+from bridges.models.passes import Pass
 from bridges.models.precision import LossScale, WidenedPullback, parse_precision, widen
-from bridges.models.run import Run
+
+_IS_TRAINABLE = attrgetter("trainable")
+
+
+class _SortedWeights:
+    """A guest's weights as the flat lists that a call needs. They are made again when the weights change."""
+
+    def __init__(self, weights: Mapping[str, Weight], guest: Guest) -> None:
+        self.weights, self.all = weights, list(weights.values())
+        self.parameters = [weight for weight in self.all if weight.is_parameter]
+        self.state = [weight for weight in self.all if not weight.is_parameter]
+        self.seeds = [weight for weight in self.all if weight.is_seed]
+        self.is_built = guest.is_built()
 
 
 class Shim(Stage):
     """A `Model` around one framework's model. A framework writes `guest_for` and `execute`.
 
     See `wrap` for the options.
+
+    Attributes:
+        isolates: Whether `execute` runs on a call's own values by itself. If not, it runs `in_place`.
+        batches: Whether `execute` takes calls with a batch axis.
+        global_generators: The framework's global random generators, if a guest can draw from them.
     """
 
     arrays: Arrays
+    lock: ModelLock
     has_mixed_precision = True
-    eager_reason: str | None = None  # Why the last call was not compiled, in a framework that compiles.
+    isolates = False
+    global_generators: tuple[generators.Generator, ...] = ()
 
     def __init__(
         self,
@@ -62,6 +86,13 @@ class Shim(Stage):
         self.pinned_device: str | None = None
         self.on_built: Callable[[], None] | None = None  # finishes a `load` that came before the weights
         self._seed_epoch = seeds.epoch
+        self._attach_guest()
+
+    def _attach_guest(self) -> None:
+        """Set up all that belongs to one guest, and that a copy must not share."""
+        self.lock = lock_of(self.guest if self.guest.is_immutable else self.guest.owner)
+        self._sorted: _SortedWeights | None = None
+        self._draws: dict[tuple[bool, bool], generators.Draws] = {}
         self.forget_traces()
 
     # What a framework writes
@@ -73,8 +104,7 @@ class Shim(Stage):
 
     def foreign_guest(self, model: Any) -> Guest | None:
         """The guest for a model of a library that only computes with this framework, as Keras does."""
-        owner = getattr(model, "__self__", model)
-        for framework in frameworks_of(type(owner)):
+        for framework in frameworks_of(type(owner_of(model))):
             if framework.has("guest") and (guest := framework.load("guest").guest_for(model, self.arrays)):
                 return guest  # type: ignore[no-any-return]
         return None
@@ -99,8 +129,11 @@ class Shim(Stage):
     def set_random_state(self, state: Mapping[str, HostArray]) -> None:
         pass
 
-    def seed_generators(self, seed: int) -> None:
-        self.arrays.seed(seed)
+    def in_place(
+        self, call: Call, work: Callable[[Call], Result | None], switch: Change | None = None
+    ) -> Result | None:
+        """Call `work` with the call's values, and the flags that `switch` sets, in the user's own model."""
+        return run_in_place(self.lock, call, work, switch)
 
     def move_weights(self, device: str) -> None:
         for weight in self.own_weights().values():
@@ -156,91 +189,117 @@ class Shim(Stage):
                 "call the model once before copying it: its checkpoint is waiting"
             )
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        vars(twin).update(self.__getstate__())
         twin.guest = self.guest.clone(memo)
         twin.optimizer, twin.loss_scale = copy.deepcopy((self.optimizer, self.loss_scale), memo)
-        twin.forget_traces()
+        twin._attach_guest()
         return twin
 
-    def compute(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
-        mode = self._mode(run)
+    def compute(self, run: Pass, label: str, args: Args, kwargs: Kwargs) -> Any:
+        guest, is_recorded = self.guest, run.tape is not None
+        weights = self.own_weights() if self.on_built or self._seed_epoch != seeds.epoch else guest.weights()
+        known = self._sorted
+        if known is None or known.weights is not weights or not known.is_built:
+            known = self._sorted = _SortedWeights(weights, guest)
+
+        training = not run.frozen and (run.training if self.training is None else self.training)
+        mode = Mode(training, self.precision, is_recorded or run.is_hosted, (), run.padded)
         values, structure = trees.flatten(Inputs(args, kwargs))
-        mask = first_mask(values)
-        if mask is not None and self.guest.takes_masks(mode):
+        mask = None
+        for value in values:
+            if type(value) is Value and value.mask is not None:
+                mask = mask or value.mask
+        if mask is not None and guest.takes_masks(mode):
             values, structure = trees.flatten(Inputs(args, kwargs, masks_of(values)))
 
-        weights = self.own_weights()
-        device = self._device_for(run, weights, values)
-        writes = self.arrays.mutable and self.guest.writes_inputs()
-        leaves = self._admit(values, structure, weights, device, writes, run.tape is not None)
-        if not self.guest.is_built():
-            self._build(structure.unflatten(leaves))
-            weights = self.own_weights()
+        device = None if run.traced and not run.traced.mutable else self.device(weights)
+        if device is None:
+            arrived = next((leaf.device for leaf in values if type(leaf) is Value), "cpu")
+            device = arrived if run.traced else choose_device(self.arrays, run.device, arrived)
+        writes = self.arrays.mutable and guest.writes_inputs()
+        leaves = self._admit(run, values, structure, weights, device, writes)
+        if not known.is_built:
+            self.locked(functools.partial(self._build, structure.unflatten(leaves)))
+            known = self._sorted = _SortedWeights(self.own_weights(), guest)
 
-        tracked, wanted, parameters = [], [], []
-        if run.tape is not None:
-            barred = (
-                barred_leaves(self.no_grad, self.guest.arguments, values, structure) if self.no_grad else ()
-            )
-            tracked = [
-                i for i, leaf in enumerate(values) if type(leaf) is Value and leaf.slot and i not in barred
-            ]
-            parameters = [weight for weight in weights.values() if weight.is_parameter]
-            if not run.frozen:
-                wanted = [w for w in parameters if w.trainable and (run.wanted is None or w in run.wanted)]
-                if regularizers := self.guest.regularizers():
-                    mode = mode._replace(
-                        regularizers=tuple(r for r in regularizers if r not in run.regularized)
-                    )
+        own: dict[Weight, Array] = {}
+        if run.values:
+            given = list(filter(run.values.__contains__, known.all))
+            own.update(zip(given, map(run.values.__getitem__, given)))
+        barred = barred_leaves(self.no_grad, guest.arguments, values, structure) if self.no_grad else ()
+        tracked, sources, wanted = [], [], []
+        if is_recorded:
+            for index, value in enumerate(values):
+                if type(value) is Value and value.slot and index not in barred:
+                    tracked.append(index)
+                    sources.append(value.slot)
+            is_wanted = _IS_TRAINABLE if run.wanted is None else run.wanted.__contains__
+            wanted = list(filter(run.thawed.__contains__ if run.frozen else is_wanted, known.parameters))
+        elif run.traced:
+            for index in barred:
+                leaves[index] = run.traced.stop_gradient(leaves[index])
+            for weight in set(known.parameters if run.frozen else ()).difference(run.thawed):
+                own[weight] = run.traced.stop_gradient(own[weight] if weight in own else weight.read())
+        if mode.penalized and not run.frozen and (regularizers := guest.regularizers()):
+            mode = mode._replace(regularizers=tuple(r for r in regularizers if r not in run.regularized))
+
         call = Call(
-            leaves, structure, tracked, wanted, parameters, mode, device, writes, run.replayable, run.is_pure
+            *(leaves, structure, tracked, wanted, known.parameters, mode, device, writes, run.is_hosted),
+            *(run.is_pure, own, run.batch, run.mapped and run.mapped.intersection(own), run.is_trial),
+            *(run.traced is not None, run.frozen or self.training is not None),
         )
-        result = (
-            self.execute(call) if run.seeds is None else self._execute_seeded(call, weights, next(run.seeds))
-        )
+        if self.isolates and run.seeds is None and not generators.are_borrowed:
+            result = self.execute(call)
+        else:
+            result = self._execute_with_generators(call, known.seeds, run.seeds and next(run.seeds))
         if result is None:
             return self.compute(run, label, args, kwargs)
+        if run.values:
+            carried = list(filter(run.values.__contains__, known.state))
+            run.values.update(zip(carried, map(own.__getitem__, carried)))
         run.regularized.update(mode.regularizers)
-        sources = [values[index].slot for index in tracked] + wanted
-        return self._publish(run, label, result, sources, mask)
+
+        outputs = self._publish(run, label, result, sources, wanted)
+        if run.observer is not None:
+            run.observer.guest(label, self, values, call, outputs)
+        y, penalty, masks = result.structure.unflatten(outputs)
+        if penalty is not None:
+            run.penalties.append(penalty)
+        if masks or (masks is None and mask is not None):
+            attach_masks(trees.flatten(y)[0], masks, mask)
+        return y
 
     def _build(self, inputs: Inputs) -> None:
+        if self.guest.is_built():  # Another thread was first.
+            return
+        # Initial values that a checkpoint replaces must use up no random numbers.
         resumed = self.random_state() if self.on_built else {}
         self.guest.build(inputs)
-        self.set_random_state(resumed)  # initial values that a checkpoint replaces must use up no numbers
+        self.set_random_state(resumed)
         if self.pinned_device is not None:
             self.move_weights(self.pinned_device)
 
-    def _mode(self, run: Run) -> Mode:
-        training = not run.frozen and (run.training if self.training is None else self.training)
-        return Mode(training, self.precision, run.tape is not None, (), run.padded)
-
-    def _device_for(self, run: Run, weights: Mapping[str, Weight], values: list[Any]) -> str:
-        device = self.device(weights)
-        if device is not None:
-            return device
-        arrived = next((leaf.device for leaf in values if type(leaf) is Value), "cpu")
-        return choose_device(self.arrays, run.device, arrived)
-
     def _admit(
         self,
+        run: Pass,
         values: list[Any],
         structure: trees.Structure,
         weights: Mapping[str, Weight],
         device: str,
         writes: bool,
-        keeps: bool,
     ) -> list[Any]:
+        """Return the input leaves as the guest's framework takes them."""
         leaves: list[Any] = []
         try:
             for leaf in values:
                 if type(leaf) is Value:
                     dtype = FLOAT32 if leaf.dtype == FLOAT64 and self._narrows(weights) else None
                     # The caller's promise covers the caller's arrays, not what an earlier stage holds.
-                    exempt = self.trusting and leaf.borrowed
-                    leaf = leaf.lend(self.arrays, device, dtype, writes and not exempt, keeps and not exempt)
+                    guards = not (self.trusting and leaf.borrowed)
+                    keeps = guards and run.tape is not None
+                    leaf = leaf.lend(run.traced or self.arrays, device, dtype, guards and writes, keeps)
                 elif (arrays := arrays_of(leaf)) is not None:
-                    leaf = self.adopt(leaf, arrays)
+                    leaf = leaf if run.traced else self.adopt(leaf, arrays)
                 leaves.append(leaf)
         except BridgesError as error:
             error.locate(leaf_path(structure, len(leaves)))
@@ -251,24 +310,45 @@ class Shim(Stage):
         dtypes = {weight.dtype for weight in weights.values() if weight.is_parameter}
         return FLOAT64 not in dtypes if dtypes else self.guest.will_have_narrow_weights()
 
-    def _execute_seeded(self, call: Call, weights: Mapping[str, Weight], seed: int) -> Result | None:
-        generators = [weight for weight in weights.values() if weight.is_seed]
-        before = self.random_state()
-        try:
-            if before:
-                self.seed_generators(seed)
-            if not generators:
-                return self.execute(call)
-            with bound(seeds.draw_states(generators, np.random.default_rng(seed))):
-                return self.execute(call)
-        finally:
-            self.set_random_state(before)
+    def _execute_with_generators(self, call: Call, own: list[Weight], seed: int | None) -> Result | None:
+        """Run the guest so that its random numbers follow the seed, or stay clear of calls that have one."""
+        training, is_eager = call.mode.training, self.arrays.mutable
+        work = functools.partial(self.execute, call)
+        if not self.isolates:
+            work = functools.partial(self.in_place, call, self.execute)
+        if not is_eager:  # A compiled guest may call a hosted one on another thread.
+            work = functools.partial(generators.lock.step_aside, work)
+        if seed is None:
+            return generators.lock.run("unkeyed", work) if training and is_eager else work()
+        if own:
+            call.values.update(seeds.draw_states(own, np.random.default_rng(seed)))
+        draws = None if call.is_trial else self._draws.get((training, call.keyed))
+        if draws is None:
+            is_likely = is_eager and (training or call.is_trial or not call.keyed)
+            draws = generators.Draws((*self.global_generators, *generators.OF_PYTHON), is_likely)
+            if not call.is_trial:
+                self._draws[training, call.keyed] = draws
+        before = dict(call.values)
 
-    def _publish(self, run: Run, label: str, result: Result, sources: list[Any], mask: Value | None) -> Any:
-        leaves, structure, pullback, fresh = result
+        def from_the_start() -> Result | None:
+            call.values.update(before)
+            return work()
+
+        result = draws.run(seed, from_the_start, call.keyed and not call.is_trial)
+        if call.batch is not None and draws.used:  # Each example needs numbers of its own.
+            raise CannotBatch
+        return result
+
+    def _publish(
+        self, run: Pass, label: str, result: Result, sources: list[Any], wanted: list[Weight]
+    ) -> list[Any]:
+        """Put the call on the tape, and return its output leaves with arrays as `Value`s."""
+        leaves, _, pullback, fresh = result
         for index, leaf in enumerate(leaves):
-            value = leaves[index] = None if leaf is None else as_value(leaf)
-            if type(value) is Value:
+            if leaf is None:
+                continue
+            value = leaves[index] = as_traced_value(leaf, run.traced) if run.traced else as_value(leaf)
+            if type(value) is Value and not run.traced:
                 value.fresh = (
                     self.trusting or fresh or (value.array is leaf and value.arrays.is_exclusive(leaf))
                 )
@@ -278,16 +358,15 @@ class Shim(Stage):
             pullback = pullback and WidenedPullback(pullback, dtypes, self.loss_scale)
         if pullback is not None and run.tape is not None:
             pullback.trusting = self.trusting
-            slots = []
+            slots: list[Slot | None] = []
             for leaf in leaves:
-                if type(leaf) is Value and leaf.arrays is pullback.arrays:
-                    leaf.track()
+                if type(leaf) is Value and leaf.arrays is pullback.arrays and is_differentiable(leaf.dtype):
+                    leaf.slot = Slot(leaf)
                 slots.append(leaf.slot if type(leaf) is Value else None)
-            run.tape.append(Record(sources, slots, pullback, label))
-
-        y, penalty, masks = structure.unflatten(leaves)
-        if penalty is not None:
-            run.penalties.append(penalty)
-        if masks or (masks is None and mask is not None):
-            attach_masks(trees.flatten(y)[0], masks, mask)
-        return y
+            if run.stand_ins:
+                run.tape.append(
+                    Record([*sources, *map(run.stand_ins.get, wanted, wanted)], slots, pullback, label)
+                )
+            else:
+                run.tape.append(Record(sources + wanted, slots, pullback, label, len(wanted)))
+        return leaves

@@ -4,6 +4,7 @@ from typing import Any
 
 from bridges.arrays.registry import arrays_of, framework_named, frameworks_of
 from bridges.errors import ArgumentError, NotAModelError
+from bridges.models.guest import owner_of
 from bridges.models.model import Model
 from bridges.models.shim import Shim
 
@@ -32,7 +33,7 @@ def wrap(model: Any, *, framework: str | None = None, **options: Any) -> Model:
         return model
     if isinstance(model, type):
         raise NotAModelError(f"{model.__name__} is a class. Wrap an instance of it: {model.__name__}(...)")
-    owner = getattr(model, "__self__", model)  # a method counts as its model
+    owner = owner_of(model)
     found = [] if arrays_of(model) else list(frameworks_of(type(owner)))
     for candidate in found:
         if candidate.has("shim") and candidate.load("shim").is_model(owner):

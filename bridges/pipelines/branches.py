@@ -1,5 +1,6 @@
 """Combinators in which a value fans out."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from bridges.autodiff import ops
 from bridges.autodiff.values import Value
 from bridges.errors import ArgumentError
 from bridges.models.model import Args, Kwargs, Model
-from bridges.models.run import Run
+from bridges.models.passes import Pass
 from bridges.pipelines.combinators import Combinator, Wrapper
 
 
@@ -47,8 +48,27 @@ def _merge(label: str, outputs: list[Any], combine: Callable[[list[Value]], Valu
     return trees.rebuild(first, merged_parts)
 
 
+def _add(run: Pass, values: list[Value]) -> Value:
+    terms = values
+    if run.batch is not None:  # The batch axes must meet, whatever the ranks.
+        rank = max(len(value.shape) for value in values)
+        shapes = [(run.batch, *[1] * (rank - len(value.shape)), *value.shape[1:]) for value in values]
+        terms = [ops.reshape(run.tape, value, shape) for value, shape in zip(values, shapes)]
+    total = ops.add(run.tape, terms)
+    if run.observer is not None and len(values) > 1:
+        run.observer.operation("add", values, [total])
+    return total
+
+
+def _concatenate(run: Pass, axis: int, values: list[Value]) -> Value:
+    joined = ops.concatenate(run.tape, values, axis + (run.batch is not None and axis >= 0))
+    if run.observer is not None and len(values) > 1:
+        run.observer.operation("concatenate", values, [joined], axis=axis)
+    return joined
+
+
 class Parallel(Combinator):
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, run: Pass, args: Args, kwargs: Kwargs) -> Any:
         packed = args[0] if len(args) == 1 and isinstance(args[0], list | tuple | Mapping) else None
         given = (trees.children(packed) or {}) if packed is not None else dict(enumerate(args))
         inputs = {str(key): value for key, value in (given | kwargs).items()}
@@ -75,10 +95,10 @@ def parallel(*stages: Any, **named: Any) -> Combinator:
 
 
 class Fork(Parallel):
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, run: Pass, args: Args, kwargs: Kwargs) -> Any:
         return self.collect(self.branch(run, args, kwargs))
 
-    def branch(self, run: Run, args: Args, kwargs: Kwargs) -> list[Any]:
+    def branch(self, run: Pass, args: Args, kwargs: Kwargs) -> list[Any]:
         _fan_out(args, kwargs)
         return [self.run_stage(key, run, args, kwargs) for key in self._stages]
 
@@ -89,9 +109,9 @@ def fork(*stages: Any, **named: Any) -> Combinator:
 
 
 class Add(Fork):
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, run: Pass, args: Args, kwargs: Kwargs) -> Any:
         outputs = self.branch(run, args, kwargs)
-        return _merge(run.label(self.name), outputs, lambda values: ops.add(run.tape, values))
+        return _merge(run.label(self.name), outputs, functools.partial(_add, run))
 
 
 def add(*stages: Any, **named: Any) -> Combinator:
@@ -102,11 +122,9 @@ def add(*stages: Any, **named: Any) -> Combinator:
 class Concatenate(Fork):
     axis = -1
 
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, run: Pass, args: Args, kwargs: Kwargs) -> Any:
         outputs = self.branch(run, args, kwargs)
-        return _merge(
-            run.label(self.name), outputs, lambda values: ops.concatenate(run.tape, values, self.axis)
-        )
+        return _merge(run.label(self.name), outputs, functools.partial(_concatenate, run, self.axis))
 
 
 def concatenate(*stages: Any, axis: int = -1, **named: Any) -> Combinator:
@@ -119,12 +137,12 @@ def concatenate(*stages: Any, axis: int = -1, **named: Any) -> Combinator:
 class Residual(Wrapper):
     name = "residual"
 
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, run: Pass, args: Args, kwargs: Kwargs) -> Any:
         if not args:
             raise ArgumentError(f"stage {run.label(self.name)} needs the input to add as its first argument")
         _fan_out(args, kwargs)
         outputs = [self.stage.run(run, args, kwargs), args[0]]
-        return _merge(run.label(self.name), outputs, lambda values: ops.add(run.tape, values))
+        return _merge(run.label(self.name), outputs, functools.partial(_add, run))
 
 
 def residual(stage: Any) -> Model:

@@ -11,7 +11,7 @@ from bridges.autodiff.values import Slot, Value, as_value, slot_of
 from bridges.errors import ArgumentError, NotAModelError, UnsupportedOperationError
 from bridges.models.arguments import pack, spread
 from bridges.models.model import Args, Kwargs, Model, Stage
-from bridges.models.run import Run
+from bridges.models.passes import Pass
 
 
 class _CustomPullback(Pullback):
@@ -64,8 +64,8 @@ class Custom(Stage):
             )
         return self
 
-    def compute(self, run: Run, label: str, args: Args, kwargs: Kwargs) -> Any:
-        if self.uses and (run.replayable or (run.frozen and run.tape is not None)):
+    def compute(self, run: Pass, label: str, args: Args, kwargs: Kwargs) -> Any:
+        if self.uses and (run.is_hosted or (run.frozen and run.tape is not None)):
             raise UnsupportedOperationError(
                 f"stage {label} trains models of its own, which a host or `frozen` cannot reach. "
                 "Chain them with a custom stage before and after instead"
@@ -88,7 +88,7 @@ class Custom(Stage):
             run.tape.append(Record([*sources, ALWAYS] if self.uses else sources, slots, pullback, label))
         return outputs.unflatten(leaves)
 
-    def _admit(self, run: Run, leaf: Any) -> Any:
+    def _admit(self, run: Pass, leaf: Any) -> Any:
         if type(leaf) is not Value:
             return leaf
         arrays = self.arrays or run.caller or leaf.arrays

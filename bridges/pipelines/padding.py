@@ -11,7 +11,7 @@ from bridges.autodiff import ops
 from bridges.autodiff.values import Value, from_host
 from bridges.errors import ArgumentError
 from bridges.models.model import Args, Kwargs, Model
-from bridges.models.run import Run
+from bridges.models.passes import Pass
 from bridges.models.shim import Shim
 from bridges.pipelines.combinators import Chain, Select, Wrapper
 from bridges.pipelines.sequences import pad, read_sequences, unpad
@@ -28,6 +28,7 @@ class _Axes(NamedTuple):
 
 class WithPadded(Wrapper):
     name = "with_padded"
+    batches, needs_values = False, True
 
     def __init__(self, stage: Any, time_major: bool | None) -> None:
         super().__init__(stage)
@@ -40,7 +41,7 @@ class WithPadded(Wrapper):
         )
         self.axes: dict[trees.Structure, list[_Axes]] = {}
 
-    def run(self, run: Run, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, run: Pass, args: Args, kwargs: Kwargs) -> Any:
         if len(args) != 1:
             raise ArgumentError(
                 f"stage {run.label(self.name)} takes the sequences as its one positional argument"
@@ -111,7 +112,7 @@ class WithPadded(Wrapper):
             return [np.flatnonzero(lengths)]
         return [np.flatnonzero(lengths == length) for length in np.unique(lengths[lengths > 0])[::-1]]
 
-    def _feed(self, run: Run, rows: Value, lengths: HostArray, kwargs: Kwargs) -> Any:
+    def _feed(self, run: Pass, rows: Value, lengths: HostArray, kwargs: Kwargs) -> Any:
         x = pad(run.tape, rows, lengths)
         mask, keyword = mask_of(lengths, x.shape[1]), self._keyword()
 
@@ -128,14 +129,16 @@ class WithPadded(Wrapper):
         return self.stage.run(run.but(padded=True), (x,), kwargs)
 
     def _find_axes(
-        self, run: Run, rows: Value, lengths: HostArray, kwargs: Kwargs, leaves: list[Any]
+        self, run: Pass, rows: Value, lengths: HostArray, kwargs: Kwargs, leaves: list[Any]
     ) -> list[_Axes]:
         """Tell batch and time from a feature axis of the same size, by one call on another shape."""
         before = len(lengths), int(lengths.max())
         steps = before[1] - 1 if before[1] > 1 else 2
         after = next(size for size in (2, 3, 4) if size not in (before[0], steps)), steps
         index = np.full(after[0] * after[1], -1)
-        probe = Run(False, None).but(device=run.device, caller=run.caller, path=run.path, frozen=True)
+        probe = run.but(
+            tape=None, frozen=True, values=dict(run.values), penalties=[], seeds=None, watcher=None
+        )
         other = self._feed(probe, ops.pick_rows(None, rows, index), np.full(after[0], after[1]), kwargs)
         found = []
         for leaf, twin in zip(leaves, trees.flatten(other)[0]):
@@ -151,7 +154,7 @@ class WithPadded(Wrapper):
         return found
 
 
-def _join_pooled(run: Run, pieces: Args, axis: int, groups: list[HostArray], lengths: HostArray) -> Value:
+def _join_pooled(run: Pass, pieces: Args, axis: int, groups: list[HostArray], lengths: HostArray) -> Value:
     if len(groups) == 1 and lengths.all():
         return pieces[0]  # type: ignore[no-any-return]
     index = np.full(len(lengths), -1)

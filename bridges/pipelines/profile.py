@@ -11,9 +11,8 @@ from bridges.arrays.devices import is_gpu
 from bridges.arrays.transfers import TransferLog, record_transfers
 from bridges.autodiff.cotangents import constant
 from bridges.autodiff.values import Value
-from bridges.autodiff.weights import bound, match
 from bridges.models.model import Model
-from bridges.models.run import Run
+from bridges.models.plans import Signature
 from bridges.models.shim import Shim
 from bridges.models.wrap import wrap
 from bridges.text import format_bytes, format_table
@@ -64,23 +63,26 @@ def profile(model: Any, /, *args: Any, **kwargs: Any) -> Profile:
     """Time one forward and backward pass, after one to warm up. The model is left as it was."""
     model = wrap(model)
     model(*args, **kwargs)
+    _measure(model, args, kwargs)
+    return _measure(model, args, kwargs)
+
+
+class _ShapeObserver:
+    def __init__(self) -> None:
+        self.shapes: dict[str, Any] = {}
+
+    def stage(self, label: str, model: Model, args: Any, kwargs: Any, y: Any) -> None:
+        self.shapes[label] = trees.map_leaves(lambda leaf: leaf.shape if type(leaf) is Value else None, y)
+
+    def guest(self, *details: Any) -> None:
+        pass
+
+    def operation(self, *details: Any, **attributes: Any) -> None:
+        pass
+
+
+def _measure(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Profile:
     shims = [stage for _, stage in model.walk() if isinstance(stage, Shim)]
-    generators = [shim.random_state() for shim in shims]
-    weights = model.weights()
-    state = {name: weight.read() for name, weight in weights.items() if not weight.is_parameter}
-    gradients = {weight: weight.gradient for weight in weights.values()}
-    try:
-        with bound(match(weights, state, "state is updated in place")):
-            _measure(model, shims, args, kwargs)
-            return _measure(model, shims, args, kwargs)
-    finally:
-        for shim, generator in zip(shims, generators):
-            shim.set_random_state(generator)
-        for weight, gradient in gradients.items():
-            weight.gradient = gradient
-
-
-def _measure(model: Model, shims: list[Shim], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Profile:
     stages: dict[str, StageProfile] = {}
     gpus = {(shim.arrays, shim.describe()[1]) for shim in shims if is_gpu(shim.describe()[1])}
 
@@ -95,13 +97,20 @@ def _measure(model: Model, shims: list[Shim], args: tuple[Any, ...], kwargs: dic
         setattr(stage, direction, getattr(stage, direction) + time.perf_counter() - started)
         stage.transfers += log
 
-    shapes: dict[str, Any] = {}
-    with record_transfers() as log:
-        done = model.perform(Run(True, []).but(watcher=watch, shapes=shapes), args, kwargs, True)
-        vjp = done.vjp()
-        done.deliver()
-        vjp.watcher = watch
-        vjp.pull([(slot, constant(1, slot)) for slot in vjp.derivative.results if slot], True, retain=False)
-    for name, y in shapes.items():
-        stages[name].shape = trees.map_leaves(lambda leaf: leaf.shape if type(leaf) is Value else None, y)
+    # The pass has state and random numbers of its own, so the model's stay as they are.
+    plan, observer = model.plan(Signature(training=True, records=True, state=())), _ShapeObserver()
+    gradients = {weight: weight.gradient for weight in model.weights().values()}
+    try:
+        with record_transfers() as log:
+            done = plan((), (), 0, args, kwargs, watcher=watch, observer=observer)
+            done.deliver()
+            derivative = done.derivative
+            derivative.watcher = watch
+            ones = [slot and constant(1, slot).array for slot in derivative.results]
+            derivative.vjp(done.structure.unflatten(ones[:-1]), 1.0, retain=False)
+    finally:  # A custom stage stores the gradients of the models that it uses.
+        for weight, gradient in gradients.items():
+            weight.gradient = gradient
+    for name, shape in observer.shapes.items():
+        stages[name].shape = shape
     return Profile(list(stages.values()), log)

@@ -7,13 +7,19 @@ import numpy as np
 import pytest
 
 import bridges as br
-from bridges.hosts.tickets import MAX_PASSES
+from bridges.hosts import saved
 from bridges.testing import assert_trees_close
 from tests.guests import BACKEND, data
 from tests.native import need
 
 jax, torch = need("jax"), need("torch")
 X = data(6, 4)
+MAX_PASSES = 4
+
+
+@pytest.fixture(autouse=True)
+def _small_budget(monkeypatch):
+    monkeypatch.setattr(saved, "BUDGET", MAX_PASSES * saved.MIN_PASS_BYTES)
 
 
 class Counting(torch.nn.Linear):

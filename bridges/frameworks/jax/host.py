@@ -15,7 +15,8 @@ from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.frameworks.jax.lifting import Lifted
 from bridges.frameworks.jax.weights import as_data
 from bridges.hosts.hosting import in_another_thread, require_built
-from bridges.hosts.steps import Invocation, Spec, Step, lock_of, split_call
+from bridges.hosts.shapes import Spec, infer
+from bridges.hosts.steps import Forward, Step, split_call
 from bridges.models.model import Model
 from bridges.models.traces import remembered, static_key
 
@@ -25,7 +26,7 @@ class JaxHost:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._lifted: dict[Hashable, tuple[Invocation, Lifted]] = {}
+        self._lifted: dict[Hashable, tuple[Forward, Lifted]] = {}
 
     @property
     def params(self) -> dict[str, Array]:
@@ -41,7 +42,7 @@ class JaxHost:
         return self._copies(self.model.state())
 
     def _copies(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        with lock_of(self.model):  # JAX must own them, so that they can be donated
+        if True:  # JAX must own them, so that they can be donated
             values = {name: as_value(array) for name, array in arrays.items()}
             return {name: jnp.copy(v.to(ARRAYS, v.device)).block_until_ready() for name, v in values.items()}
 
@@ -83,10 +84,10 @@ class JaxHost:
         arrays.append(jnp.zeros(2, "uint32") if key is None else as_data(key))
         specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
 
-        def lift() -> tuple[Invocation, Lifted]:
+        def lift() -> tuple[Forward, Lifted]:
             check_fit(self.model.weights(), {**params, **state})
-            step = Invocation(self.model, signature, list(params), list(state), training)
-            return step, Lifted(step, outside_traces(step.infer, specs[: len(inputs)]))
+            step = Forward(self.model, signature, list(params), list(state), training)
+            return step, Lifted(step, outside_traces(infer, step, specs[: len(inputs)]))
 
         kind = signature.structure, statics, specs, tuple(params), tuple(state), training
         step, lifted = remembered(self._lifted, kind, lift)
@@ -96,7 +97,7 @@ class JaxHost:
     def assign(self, params: Mapping[str, Array], state: Mapping[str, Array] | None = None) -> None:
         """Write trained values back to the model."""
         values = jax.block_until_ready({**params, **(state or {})})
-        with lock_of(self.model):
+        if True:
             for weight, array in match(self.model.weights(), values, "JAX may donate it").items():
                 weight.write(array)
 

@@ -18,8 +18,10 @@ from bridges.arrays.registry import arrays_named
 from bridges.autodiff.tape import Flags
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.frameworks.jax.programs import conjugated
-from bridges.hosts.steps import Spec, Step
-from bridges.hosts.tickets import TICKET, Keeping, Resuming
+from bridges.hosts.delivery import hand_over
+from bridges.hosts.saved import TICKET, PassStore, SavedForward, SavedGradient
+from bridges.hosts.shapes import Spec
+from bridges.hosts.steps import Step
 
 
 def _write_results(step: Step, context: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
@@ -33,13 +35,12 @@ def _write_results(step: Step, context: Any, outputs: Sequence[Any], inputs: Seq
     # A read-only array would be copied for torch, and the guest does not write to what it borrows.
     if on_host:
         given = [x if x is None or x.flags.writeable else alias(x, writable=True) for x in given]
-    device = arrays.device(arrays.xp.asarray(first))
-    results = step.evaluate(given, (False,) * len(given))[0]
+    results = hand_over(step.evaluate(given, (False,) * len(given)), arrays, [None] * len(outs), False)
     for out, result in zip(outs, results):
         if out is not None:
-            out[...] = 0 if result is None else result.to(arrays, device, out.dtype)
+            out[...] = 0 if result is None else result
     if not on_host:
-        arrays.waiter(device)()
+        arrays.waiter(arrays.device(arrays.xp.asarray(first)))()
 
 
 def _addresses(views: Sequence[Any]) -> Hashable:
@@ -51,7 +52,7 @@ class Lifted:
 
     def __init__(self, step: Step, specs: Sequence[Spec | None]) -> None:
         self.step, self.specs = step, specs
-        self._pairs: dict[Flags, tuple[Keeping, Lifted, Lifted]] = {}
+        self._pairs: dict[Flags, tuple[SavedForward, Lifted, Lifted]] = {}
         shapes = [spec and jax.ShapeDtypeStruct(spec.shape, ARRAYS.narrowed(spec.dtype)) for spec in specs]
         callback = buffer_callback(functools.partial(_write_results, step), shapes, vmap_method="sequential")
         self._run = jax.jit(callback) if any(specs) else lambda arrays: shapes
@@ -62,22 +63,28 @@ class Lifted:
         arrays = [primal and primal.value for primal in primals]
         wanted = tuple(bool(p and p.perturbed and is_differentiable(p.value.dtype)) for p in primals)
         if wanted not in self._pairs:
-            kept = Keeping(self.step, wanted, _addresses)
+            kept = SavedForward(self.step, wanted, PassStore(), _addresses)
             specs = [Spec(array.shape, array.dtype) if flag else None for array, flag in zip(arrays, wanted)]
-            self._pairs[wanted] = kept, Lifted(kept, [*self.specs, TICKET]), Lifted(Resuming(kept), specs)
+            self._pairs[wanted] = (
+                kept,
+                Lifted(kept, [*self.specs, TICKET]),
+                Lifted(SavedGradient(kept), specs),
+            )
         kept, forward, _ = self._pairs[wanted]
         *results, ticket = forward.call(arrays)
         if not isinstance(ticket, jax.core.Tracer):
-            weakref.finalize(ticket, kept.drop, int(ticket))
-        return results, (arrays, ticket, _Static(wanted))
+            weakref.finalize(ticket, kept.store.drop, int(ticket))
+        return results, (arrays, results, ticket, _Static(wanted))
 
     def _backward(self, held: Any, cotangents: list[Any]) -> tuple[list[Any]]:
-        arrays, ticket, wanted = held
+        arrays, results, ticket, wanted = held
         given = [
             None if c is None or isinstance(c, SymbolicZero) or not is_differentiable(c.dtype) else c
             for c in cotangents
         ]
-        return (conjugated(self._pairs[wanted.flags][2].call([*arrays, *conjugated(given), ticket])),)
+        return (
+            conjugated(self._pairs[wanted.flags][2].call([*arrays, *conjugated(given), *results, ticket])),
+        )
 
 
 @jax.tree_util.register_static

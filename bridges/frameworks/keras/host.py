@@ -6,6 +6,7 @@ assignment is passed on to the model.
 """
 
 import copy
+import threading
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +20,9 @@ from bridges.frameworks.keras import nestings
 from bridges.frameworks.keras.mirrors import CheckedInvocation, Mirror, Relay, backend_host
 from bridges.hosts.exporting import EXPORT
 from bridges.hosts.hosting import unbuilt_stage
-from bridges.hosts.steps import Invocation, Spec, lock_of, split_call
+from bridges.hosts.shapes import Spec
+from bridges.hosts.shapes import infer as infer_shapes
+from bridges.hosts.steps import Forward, split_call
 from bridges.models.model import Model
 from bridges.models.traces import remembered
 
@@ -46,7 +49,7 @@ class KerasHost(keras.Layer):
         if keras.backend.backend() == "torch":
             self.module, self.mirrors = backend_host().TorchHost(self.guest), {}
         else:
-            trainable, relay = self.guest.trainable_weights(), Relay(lock_of(self.guest))
+            trainable, relay = self.guest.trainable_weights(), Relay(threading.RLock())
             weights = {name: weight for name, weight in self.guest.weights().items() if not weight.is_seed}
             self.mirrors = {
                 name: Mirror(name, weight, weight in trainable, relay) for name, weight in weights.items()
@@ -60,27 +63,29 @@ class KerasHost(keras.Layer):
 
     def _prepare(
         self, args: Any, kwargs: Any, training: bool
-    ) -> tuple[Invocation, list[Any], list[Spec | None]]:
+    ) -> tuple[Forward, list[Any], list[Spec | None]]:
         """The step for a call, its input arrays, and the shapes of its results."""
         signature, inputs = split_call(args, kwargs)
         specs = [Spec(tuple(x.shape), parse_dtype(keras.backend.standardize_dtype(x.dtype))) for x in inputs]
         if self.mirrors is None:
-            backend_host().outside_traces(Invocation(self.guest, signature, [], None, False).infer, specs)
+            backend_host().outside_traces(
+                infer_shapes, Forward(self.guest, signature, [], None, False), specs
+            )
             backend_host().outside_traces(self._adopt_weights)
         mirrors = dict(self.mirrors or {})
         params = [name for name, mirror in mirrors.items() if mirror.weight.is_parameter]
         state = [name for name, mirror in mirrors.items() if not mirror.weight.is_parameter]
 
-        def infer() -> tuple[Invocation, list[Spec | None]]:
+        def infer() -> tuple[Forward, list[Spec | None]]:
             step = CheckedInvocation(self.guest, signature, params, state, training)
-            shapes = backend_host().outside_traces(step.infer, specs)
+            shapes = backend_host().outside_traces(infer_shapes, step, specs)
             step.mirrors = tuple(mirrors.values())
             return step, shapes
 
         kind = signature.structure, tuple(map(repr, signature.constants)), tuple(specs), training
         step, shapes = remembered(self._shapes.known, kind, infer)
         step = copy.copy(step)
-        step.signature = signature  # objects that print alike may differ
+        step.arguments = signature  # objects that print alike may differ
         return step, inputs, shapes
 
     def compute_output_spec(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:

@@ -7,9 +7,9 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope  # it ha
 
 from bridges.arrays.convert import to_numpy
 from bridges.arrays.registry import arrays_named, framework_named
-from bridges.autodiff.weights import Sample, Weight
+from bridges.autodiff.weights import SavedValues, Weight
 from bridges.errors import BackwardError
-from bridges.hosts.steps import Invocation, lock_of
+from bridges.hosts.steps import Forward
 
 
 def backend_host() -> Any:
@@ -27,7 +27,7 @@ class Mirror(keras.Variable):
         )
         self.relay = relay
         relay.mirrors.append(self)
-        self.weight, self.sample = weight, Sample([weight], parameters_only=False)
+        self.weight, self.sample = weight, SavedValues([weight], parameters_only=False)
         if trainable:  # optimizers write to the backend's variable, but `assign` a constraint's result
             self.constraint = _unchanged
 
@@ -51,7 +51,7 @@ class Mirror(keras.Variable):
     def write_to_guest(self, value: Any) -> None:
         why = None if self.weight.writes_in_place else "Keras may reuse its memory"
         self.weight.write(self.weight.fit(self.name, value, why))
-        self.sample = Sample([self.weight], parameters_only=False)
+        self.sample = SavedValues([self.weight], parameters_only=False)
 
     def held(self) -> Any:
         """The backend's array, with no look at the guest."""
@@ -100,11 +100,11 @@ class Relay:
             self.pass_on([mirror])
 
 
-class CheckedInvocation(Invocation):
+class CheckedInvocation(Forward):
     mirrors: tuple[Mirror, ...] = ()
 
-    def evaluate(self, arrays: Any, wanted: Any) -> Any:
-        with lock_of(self.model):
+    def evaluate(self, arrays: Any, wanted: Any, batch: Any = None) -> Any:
+        if True:
             if any(mirror.sample.has_changed() for mirror in self.mirrors):
                 raise BackwardError(
                     "the hosted model's weights were changed outside Keras, which a compiled function cannot "

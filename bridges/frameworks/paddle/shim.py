@@ -11,11 +11,15 @@ from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
 from bridges.autodiff.tape import Gradients, Pullback
-from bridges.autodiff.weights import Sample, Weight
+from bridges.autodiff.weights import SavedValues, Weight
+from bridges.frameworks.paddle import internals
 from bridges.frameworks.paddle.arrays import ARRAYS
 from bridges.models.calls import Call, Result
-from bridges.models.guest import Guest, Inputs, Mode, Outputs
-from bridges.models.modes import Modes
+from bridges.models.guest import Guest, Outputs, owner_of
+from bridges.models.locks import lock_of
+from bridges.models.modules import IS_TRAINING, Library, ModuleTree
+from bridges.models.reachable import undoing_writes
+from bridges.models.replicas import Replica, flags_off_the_model, rebound, view_of
 from bridges.models.shim import Shim
 
 
@@ -41,44 +45,61 @@ class PaddleWeight(Weight):
         ARRAYS.fill(ARRAYS.view(self.holder.detach()), array)
 
 
+def _can_replicate(layer: paddle.nn.Layer) -> bool:
+    # A recurrent layer packs its parameters into one array of its own.
+    return not isinstance(layer, paddle.nn.layer.rnn.RNNBase) and not type(layer).__module__.startswith(
+        ("paddle.distributed", "paddle.jit")
+    )
+
+
+LIBRARY = Library(paddle.nn.Layer, internals.CHILDREN, internals.WEIGHTS, internals.HOOKS, _can_replicate)
+
+
 class LayerGuest(Guest):
+    """A layer, or one of its methods.
+
+    Attributes:
+        places: For each weight, the tables that hold it: a layer's index, the table's name and its own.
+    """
+
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.layer = getattr(model, "__self__", model)
-        self.weights()
+        self.lock = lock_of(self.owner)
+        self._read()
 
-    def weights(self) -> Mapping[str, Weight]:
-        weights = {}
-        for name, tensor in self.layer.named_parameters():
-            weight = weights[name] = PaddleWeight.of(tensor)
-            weight.is_parameter = not name.endswith(("._mean", "._variance")) and name not in (
-                "_mean",
-                "_variance",
-            )
-        for name, tensor in self.layer.named_buffers():
+    def _read(self) -> None:
+        tree = ModuleTree(self.owner, LIBRARY)
+        weights: dict[str, Weight] = {}
+        for name, tensor in self.owner.named_parameters():
+            weights[name] = PaddleWeight.of(tensor)
+            weights[name].is_parameter = name.rpartition(".")[2] not in internals.STATISTICS
+        for name, tensor in self.owner.named_buffers():
             weights[name] = PaddleWeight.of(tensor)
             weights[name].is_parameter = False
-        self._held = weights  # a handle, and with it its gradient, lives as long as someone holds it
-        return weights
+        self.places: dict[Weight, list[tuple[int, str, str]]] = {weight: [] for weight in weights.values()}
+        for index, layer in enumerate(tree.modules):
+            for table in LIBRARY.weights:
+                for name, tensor in vars(layer)[table].items():
+                    if tensor is not None:
+                        self.places[PaddleWeight.of(tensor)].append((index, table, name))
+        self.lock.is_run_in_place |= not tree.is_replicable
+        self._weights, self.tree = weights, tree
+
+    def weights(self) -> Mapping[str, Weight]:
+        if self.tree.has_changed():
+            self._read()
+        return self._weights
 
     def entry_point(self) -> Callable[..., Any]:
         return getattr(self.model, "forward", self.model)  # type: ignore[no-any-return]
-
-    def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
-        switch_back = Modes(self.layer, lambda layer: layer.children(), paddle.nn.Layer).switch(mode.training)
-        try:
-            return super().__call__(inputs, mode)
-        finally:
-            if switch_back is not None:
-                switch_back()
 
 
 class PaddlePullback(Pullback):
     arrays = ARRAYS
 
-    def __init__(self, outputs: list[Any], sources: list[Any], sample: Sample) -> None:
+    def __init__(self, outputs: list[Any], sources: list[Any], saved: SavedValues) -> None:
         self.outputs = [y if isinstance(y, paddle.Tensor) and not y.stop_gradient else None for y in outputs]
-        self.sources, self.sample = sources, sample
+        self.sources, self.saved = sources, saved
 
     def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
         return [None if g is None else g.detach() for g in self._pull(cotangents, wanted, retain, False)]
@@ -86,14 +107,18 @@ class PaddlePullback(Pullback):
     def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
         given = [None if array is None else _leaf(array) for array in cotangents]
         gradients = self._pull(given, wanted, True, True)
-        second = PaddlePullback(gradients, self.sources + given, self.sample)
+        second = PaddlePullback(gradients, self.sources + given, self.saved)
         return [None if g is None else g.detach() for g in gradients], second
 
+    def check(self) -> None:
+        self.saved.check()
+
     def _pull(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool, create: bool) -> Gradients:
-        self.sample.check()
+        self.check()
         pairs = [(y, dy) for y, dy in zip(self.outputs, cotangents) if y is not None and dy is not None]
-        if not pairs:
+        if not pairs or not any(wanted):
             return [None] * len(wanted)
+        wanted = [flag and not source.stop_gradient for source, flag in zip(self.sources, wanted)]
         sources = [source for source, flag in zip(self.sources, wanted) if flag]
         with paddle.set_grad_enabled(True):
             # Paddle refuses an output that is there twice, or that is also a source.
@@ -108,36 +133,88 @@ def _leaf(x: Array) -> Array:
     return x
 
 
+class _GlobalGenerator:
+    def read(self) -> Any:
+        return paddle.get_rng_state("cpu")[0].__getstate__()
+
+    def write(self, state: Any) -> None:
+        cls: Any = type(paddle.get_rng_state("cpu")[0])
+        restored = cls.__new__(cls)
+        restored.__setstate__(state)
+        paddle.set_rng_state([restored], "cpu")
+
+    def seed(self, seed: int) -> None:
+        paddle.seed(seed)
+
+
 class PaddleShim(Shim):
     """A Paddle layer, one of its methods, or a function of tensors."""
 
     arrays = ARRAYS
-    has_mixed_precision = False  # Paddle's autocast does nothing on the CPU
+    has_mixed_precision = False  # Paddle's autocast does nothing on the CPU.
+    isolates = True
+    global_generators = (_GlobalGenerator(),)
 
     def guest_for(self, model: Any) -> Guest:
-        return LayerGuest(model) if is_model(getattr(model, "__self__", model)) else Guest(model)
+        return LayerGuest(model) if is_model(owner_of(model)) else Guest(model)
 
-    def execute(self, call: Call) -> Result:
+    def execute(self, call: Call) -> Result | None:
+        guest = self.guest
+        if call.is_trial:
+            with undoing_writes([guest.model], is_model):
+                own = {weight: weight.read() for weight in guest.weights().values()}
+                return self.execute(call._replace(values=own | call.values, is_trial=False))
+        if not isinstance(guest, LayerGuest):
+            return self._run(call, guest.model, {})
+        tree, training = guest.tree, call.mode.training
+        before = tuple(map(IS_TRAINING, tree.modules))
+        flags = flags_off_the_model(tree, training, before) if tree.is_replicable else None
+        if flags is None or self.lock.is_run_in_place:
+            return self.in_place(
+                call, lambda call: self._run(call, guest.model, {}), lambda: tree.switch(training)
+            )
+        if not call.values and not any(tree.links):
+            return self._run(
+                call, rebound(guest.model, guest.owner if flags == before else view_of(tree, flags)), {}
+            )
+
+        # Paddle counts no writes, so a layer that writes to its weights must get copies.
+        tensors = {weight: array.detach().clone() for weight, array in call.values.items()}
+        for weight in tensors:
+            tensors[weight].stop_gradient = weight not in call.weights
+        replica = Replica(
+            tree, flags, [(*place, x) for weight, x in tensors.items() for place in guest.places[weight]]
+        )
+        result = self._run(call, rebound(guest.model, replica.modules[0]), tensors)
+        call.values.update({weight: x.detach() for weight, x in tensors.items() if not weight.is_parameter})
+        given = {place: weight for weight in tensors for place in guest.places[weight]}
+        for index, table, name, value in replica.writes():
+            if (index, table, name) not in given:
+                replica.write_back(index, table, name, value)
+            elif not given[index, table, name].is_parameter:
+                call.values[given[index, table, name]] = value.detach()
+        return result
+
+    def _run(self, call: Call, model: Callable[..., Any], tensors: Mapping[Weight, Array]) -> Result:
         records = bool(call.tracked or call.weights)
         with paddle.set_grad_enabled(records):
             leaves, sources = list(call.leaves), [_leaf(call.leaves[index]) for index in call.tracked]
             for index, source in zip(call.tracked, sources):
-                leaves[index] = source.clone()  # a leaf may not be written in place
-            outputs, structure = trees.flatten(self.guest(call.structure.unflatten(leaves), call.mode))
-        sources += [weight.holder for weight in call.weights]
-        pullback = PaddlePullback(outputs, sources, Sample(call.parameters)) if records else None
-        return Result(outputs, structure, pullback)
+                leaves[index] = source.clone()  # A leaf may not be written in place.
+            inputs = call.structure.unflatten(leaves)
+            outputs, structure = trees.flatten(Outputs(model(*inputs.args, **inputs.kwargs)))
+        if not records:
+            return Result(outputs, structure)
+        sources += [tensors.get(weight, weight.holder) for weight in call.weights]
+        own = SavedValues(weight for weight in call.parameters if weight not in tensors)
+        return Result(outputs, structure, PaddlePullback(outputs, sources, own))
 
     def random_state(self) -> dict[str, HostArray]:
-        fields = paddle.get_rng_state("cpu")[0].__getstate__()
-        return {"cpu": np.frombuffer(json.dumps(fields).encode(), "uint8")}
+        return {"cpu": np.frombuffer(json.dumps(_GlobalGenerator().read()).encode(), "uint8")}
 
     def set_random_state(self, state: Mapping[str, HostArray]) -> None:
         if "cpu" in state:
-            cls: Any = type(paddle.get_rng_state("cpu")[0])
-            restored = cls.__new__(cls)
-            restored.__setstate__(tuple(json.loads(state["cpu"].tobytes())))
-            paddle.set_rng_state([restored], "cpu")
+            _GlobalGenerator().write(tuple(json.loads(state["cpu"].tobytes())))
 
 
 def is_model(candidate: Any) -> bool:

@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from bridges.arrays.dtypes import is_differentiable
 from bridges.frameworks.tensorflow.arrays import ARRAYS, NUMPY_DTYPES
+from bridges.hosts.delivery import hand_over
 from bridges.hosts.hosting import in_another_thread
-from bridges.hosts.steps import Spec, Step
-from bridges.hosts.tickets import TICKET, Keeping, Resuming
+from bridges.hosts.saved import TICKET, PassStore, SavedForward, SavedGradient
+from bridges.hosts.shapes import Spec
+from bridges.hosts.steps import Step
 
 
 def call_python(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Sequence[Any]) -> Any:
@@ -34,18 +36,18 @@ def call_step(step: Step, arrays: list[Any], specs: Sequence[Spec | None]) -> li
     given = [None if x is None else tf.convert_to_tensor(x) for x in arrays]
     shapes = list(map(_gradient_spec, given))
     pattern = [None if x is None else True for x in given]
-    kept = Keeping(step, tuple(map(bool, shapes)))
+    kept = SavedForward(step, tuple(map(bool, shapes)), PassStore())
     # A graph's backward is traced before its forward runs. Eagerly, the mode is the only hint.
     kept.is_needed = tf.executing_eagerly() and step.training
     present = [spec for spec in (*specs, TICKET) if spec]
 
     def compute(*tensors: Any) -> list[Any]:
         primals = _spread(tensors, pattern)
-        results = kept.evaluate(primals, (False,) * len(primals))[0]
+        results = hand_over(
+            kept.evaluate(primals, (False,) * len(primals)), ARRAYS, [None] * (len(specs) + 1)
+        )
         return [
-            tf.zeros_like(primals[index])
-            if value is None
-            else value.give(ARRAYS, ARRAYS.home(value.device), spec.dtype)
+            tf.zeros_like(primals[index]) if value is None else tf.cast(value, spec.dtype)
             for index, (value, spec) in enumerate(zip(results, (*specs, TICKET)))
             if spec
         ]
@@ -59,8 +61,8 @@ def call_step(step: Step, arrays: list[Any], specs: Sequence[Spec | None]) -> li
         def backward(*cotangents: Any) -> list[Any]:
             kept.is_needed = True
             dense = [c if is_differentiable(spec.dtype) else None for c, spec in zip(cotangents, present)]
-            arguments = [*_spread(tensors, pattern), *_spread(dense, specs), ticket]
-            gradients = call_step(Resuming(kept), arguments, shapes)
+            arguments = [*_spread(tensors, pattern), *_spread(dense, specs), *_spread(outputs, specs), ticket]
+            gradients = call_step(SavedGradient(kept), arguments, shapes)
             return [gradient for gradient, is_given in zip(gradients, pattern) if is_given]
 
         return outputs, backward

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from bridges.arrays.framework import Array, Arrays
 from bridges.autodiff.tape import Pullback
-from bridges.autodiff.weights import Weight, bound
+from bridges.autodiff.weights import Weight
 from bridges.errors import BackwardError, UnsupportedOperationError
 from bridges.frameworks.keras.layers import LayerGuest
 from bridges.frameworks.tensorflow import eager, internals
@@ -94,10 +94,6 @@ class TensorFlowShim(Shim):
             traces.forget(key)  # It was the input, then, that could not be traced.
             raise
         return None if result.pullback is not None and len(guest.weights()) > len(known) else result
-
-    def in_place(self, call: Call, work: Callable[[Call], Result]) -> Result:
-        with bound(call.values):
-            return work(call._replace(values={}))
 
     def _run_eagerly(self, call: Call, must_repeat: bool = False) -> Result:
         if self.guest.takes_values or not self.guest.known_weights:

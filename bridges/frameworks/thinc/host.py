@@ -65,7 +65,7 @@ class ThincHost(thinc.api.Model):
         # `Model.copy` makes a plain layer with this function and parameters of its own.
         own = None if layer is self else {name: layer.get_param(name) for name in layer.param_names}
         y, _, penalty, vjp = self.guest.apply((X,), params=own, training=is_train)
-        if len(vjp.names) != len(self._weights):
+        if len(self.guest.weights()) != len(self._weights):
             self._find_weights()
         self.penalty = 0.0 if penalty is None else float(penalty)
         inputs, structure = trees.flatten(X)

@@ -1,6 +1,8 @@
 """Thinc's models behind the contract. They compute with NumPy, or with CuPy on a GPU."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +16,12 @@ from bridges.arrays.registry import arrays_named, arrays_of
 from bridges.autodiff.cotangents import seeds_for
 from bridges.autodiff.tape import Gradients, Pullback
 from bridges.autodiff.values import Slot, as_value
-from bridges.autodiff.weights import Sample, Weight
+from bridges.autodiff.weights import SavedValues, Weight
 from bridges.errors import ArgumentError, NotAModelError, UnsupportedOperationError
+from bridges.frameworks.thinc import internals
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Inputs, Outputs
+from bridges.models.reachable import undoing_writes
 from bridges.models.shim import Shim
 
 
@@ -38,15 +42,6 @@ class ThincWeight(Weight):
     def write(self, array: Array) -> None:
         self.read()[...] = array
 
-    def swap_gradient(self, replacement: Array | None) -> Array | None:
-        """Thinc's own gradient of this parameter. None leaves zeros in its place."""
-        held = self.node.get_grad(self.name) if self.node.has_grad(self.name) else None
-        if held is not None:
-            self.node.set_grad(
-                self.name, self.arrays.xp.zeros_like(self.read()) if replacement is None else replacement
-            )
-        return held
-
 
 class ThincGuest(Guest):
     has_mixed_precision = False
@@ -58,6 +53,7 @@ class ThincGuest(Guest):
                 "this Thinc model wraps another framework's. Wrap that one itself, and chain them"
             )
         self._was_built = False
+        self._weights: dict[str, Weight] = {}
         self.weights()
 
     @property
@@ -65,13 +61,15 @@ class ThincGuest(Guest):
         return str(self.model.name)
 
     def weights(self) -> Mapping[str, Weight]:
-        self.held = {
+        found: dict[str, Weight] = {
             f"{index}.{name}": ThincWeight.of(node, name)
             for index, node in enumerate(self.model.walk())
             for name in node.param_names
             if node.has_param(name)
         }
-        return self.held
+        if found != self._weights:
+            self._weights = found
+        return self._weights
 
     def is_built(self) -> bool:
         nodes = self.model.walk()
@@ -86,6 +84,20 @@ class ThincGuest(Guest):
 
     def entry_point(self) -> Callable[..., Any]:
         return lambda X: None
+
+    def replica(self, values: Mapping[Weight, Array]) -> tuple[Any, dict[Weight, Any]]:
+        """Return a model of the same layers with gradients of its own, and the layer that has each weight.
+
+        It shares its attributes with the user's model, and its parameters apart from `values`.
+        """
+        twins = {id(node): copy.copy(node) for node in self.model.walk()}
+        for twin in twins.values():
+            internals.detach(twin, twins)
+        weights: Any = self._weights.values()
+        nodes = {weight: twins[id(weight.node)] for weight in weights}
+        for weight in weights:
+            nodes[weight].set_param(weight.name, values[weight].copy() if weight in values else weight.read())
+        return twins[id(self.model)], nodes
 
     def clone(self, memo: dict[int, Any]) -> Self:
         if id(self.model) not in memo:
@@ -103,25 +115,24 @@ class ThincPullback(Pullback):
     writes = True
 
     def __init__(
-        self, arrays: Arrays, backprop: Any, call: Call, result: Result, weights: list[ThincWeight]
+        self, arrays: Arrays, backprop: Any, call: Call, result: Result, nodes: dict[Weight, Any]
     ) -> None:
-        self.arrays, self.backprop, self.call, self.weights = arrays, backprop, call, weights
-        self.outputs, self.structure, self.sample = list(result.leaves), result.structure, Sample(weights)
+        self.arrays, self.backprop, self.call, self.nodes = arrays, backprop, call, nodes
+        self.outputs, self.structure = list(result.leaves), result.structure
+        self.saved = SavedValues(weight for weight in call.parameters if weight not in call.values)
+
+    def check(self) -> None:
+        self.saved.check()
 
     def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
         if self.backprop is None:
             raise UnsupportedOperationError(
                 "the backward of a Thinc model runs only once. Call forward again"
             )
-        self.sample.check()
+        self.check()
         backprop, self.backprop = self.backprop, None
         dy = [self._filled(y, array) for y, array in zip(self.outputs, cotangents)]
-        # Thinc adds to the gradients that its model stores, so the user's are put aside.
-        before = [weight.swap_gradient(None) for weight in self.weights]
-        try:
-            dx = backprop(self.structure.unflatten(dy).y)
-        finally:
-            found = {weight: weight.swap_gradient(held) for weight, held in zip(self.weights, before)}
+        dx = backprop(self.structure.unflatten(dy).y)
         slots: list[Slot | None] = [None] * len(self.call.leaves)
         for index, flag in zip(self.call.tracked, wanted):
             slots[index] = Slot(as_value(self.call.leaves[index])) if flag else None
@@ -129,7 +140,9 @@ class ThincPullback(Pullback):
         inputs = [
             given[slot].array if (slot := slots[index]) in given else None for index in self.call.tracked
         ]
-        return inputs + [found[weight] for weight in self.call.weights]  # type: ignore[index]
+        weights: Any = self.call.weights
+        nodes = map(self.nodes.__getitem__, weights)
+        return inputs + [n.get_grad(w.name) if n.has_grad(w.name) else None for n, w in zip(nodes, weights)]
 
     def _filled(self, y: Any, gradient: Array | None) -> Any:
         """Thinc's containers need their lengths in the gradient too."""
@@ -140,6 +153,9 @@ class ThincPullback(Pullback):
 
 class ThincShim(Shim):
     """A `thinc.api.Model`."""
+
+    guest: ThincGuest
+    isolates = True
 
     @property
     def arrays(self) -> Arrays:  # type: ignore[override]
@@ -156,11 +172,14 @@ class ThincShim(Shim):
     def execute(self, call: Call) -> Result:
         xp = self.arrays.xp
         leaves = [xp.ascontiguousarray(x) if arrays_of(x) and x.ndim else x for x in call.leaves]
-        y, backprop = self.guest.model(_only_argument(call.structure.unflatten(leaves)), call.mode.training)
+        records = bool(call.tracked or call.weights)
+        model, nodes = self.guest.replica(call.values) if records or call.values else (self.guest.model, {})
+        with undoing_writes([node.attrs for node in model.walk()]) if call.is_trial else nullcontext():
+            y, backprop = model(_only_argument(call.structure.unflatten(leaves)), call.mode.training)
         result = Result(*trees.flatten(Outputs(y)))
-        if not (call.tracked or call.weights):
+        if not records:
             return result
-        return result._replace(pullback=ThincPullback(self.arrays, backprop, call, result, call.parameters))  # type: ignore[arg-type]
+        return result._replace(pullback=ThincPullback(self.arrays, backprop, call, result, nodes))
 
     def move(self, device: str) -> None:
         arrays = arrays_named("cupy" if is_gpu(device) else "numpy")

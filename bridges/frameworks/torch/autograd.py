@@ -10,21 +10,19 @@ from bridges.autodiff.weights import stale_pass
 from bridges.errors import BackwardError, UnsupportedOperationError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
-from bridges.hosts.steps import Gradient, Step
+from bridges.hosts.delivery import hand_over
+from bridges.hosts.steps import Step
+from bridges.hosts.transforms import Gradient
 
 
 def _evaluate(step: Step, tensors: tuple[Any, ...], wanted: Flags) -> tuple[tuple[Any, ...], Any]:
-    results: list[Any]
-    results, derivative = step.evaluate(tensors, wanted)
-    for index, value in enumerate(results):  # in place, so that each is freed once it is copied
-        if value is None:
-            continue
-        if isinstance(step, Gradient):
-            results[index] = value.give(ARRAYS, ARRAYS.device(tensors[index]), ARRAYS.dtype(tensors[index]))
-        else:
-            is_output = step.signature.positions and index < len(step.outputs[1])  # type: ignore[attr-defined]
-            results[index] = value.deliver(ARRAYS, ARRAYS.device(tensors[0]) if is_output else value.device)
-    return tuple(results), derivative
+    evaluated = step.evaluate(tensors, wanted)
+    likes = (
+        tensors
+        if isinstance(step, Gradient)
+        else [ARRAYS.device(tensors[0]) if step.arguments.positions else None] * len(evaluated.results)
+    )
+    return tuple(hand_over(evaluated, ARRAYS, likes)), evaluated.derivative
 
 
 def _versions(tensors: tuple[Any, ...]) -> list[int]:

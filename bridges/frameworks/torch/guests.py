@@ -1,7 +1,7 @@
-"""torch's modules."""
+"""torch's modules: their weights, and what is known about their code."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,10 +11,12 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from bridges.arrays import trees
 from bridges.autodiff.weights import Weight
+from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.weights import TorchBuffer, TorchWeight
-from bridges.models.guest import Guest, Inputs, Mode, Outputs
-from bridges.models.modes import Modes
-from bridges.models.settings import Snapshot
+from bridges.models.guest import Guest, Inputs, Mode, Outputs, owner_of
+from bridges.models.locks import lock_of
+from bridges.models.modules import Library, ModuleTree
+from bridges.models.replicas import rebound
 
 # These neither write to their input nor return a view of it.
 _COMPUTING = {
@@ -37,39 +39,77 @@ _STEP_BY_STEP = {
     nn.Identity,
 }
 _RECURRENT = (nn.RNN, nn.GRU, nn.LSTM)
+# Their state lies in C++ objects, which are bound to the user's own parameters.
+_BOUND_TO_THEIR_PARAMETERS = ("torch.distributed", "torch.nn.parallel", "torch.jit")
+
+
+def _can_replicate(module: nn.Module) -> bool:
+    return not any(cls.__module__.startswith(_BOUND_TO_THEIR_PARAMETERS) for cls in type(module).__mro__)
+
+
+def _derived(module: nn.Module) -> Sequence[str]:
+    """Return the attributes that recurrent layers, pruning and the hooks of `weight_norm` compute."""
+    hooks = vars(module).get(internals.PRE_HOOKS, {}).values()
+    own = (hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils"))
+    names = [name for hook in own for name in vars(hook).values() if type(name) is str]
+    return (*names, *internals.FLAT_WEIGHTS) if isinstance(module, nn.RNNBase) else names
+
+
+LIBRARY = Library(nn.Module, internals.CHILDREN, internals.WEIGHTS, internals.HOOKS, _can_replicate, _derived)
 
 
 class ModuleGuest(Guest):
-    """A module, or one of its methods."""
+    """A module, or one of its methods.
+
+    Attributes:
+        places: For each weight, the tables that hold it: a module's index, the table's name and its own.
+        is_stock: Whether only torch's own layers run, with no hooks.
+        recurrent: The indices of the recurrent layers.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.module = getattr(model, "__self__", model)
         self._was_built = False
+        self._weights: dict[str, Weight] = {}
+        self.lock = lock_of(self.owner)
         self._read()
 
     def _read(self) -> None:
-        self.modes = Modes(self.module, lambda module: module.children(), nn.Module)
-        named = list(self.module.named_parameters())
-        self._has_lazy = any(is_lazy(tensor) for _, tensor in (*named, *self.module.named_buffers()))
+        tree = ModuleTree(self.owner, LIBRARY)
+        named = list(self.owner.named_parameters())
+        has_lazy = any(is_lazy(tensor) for _, tensor in (*named, *self.owner.named_buffers()))
         weights: dict[str, Weight] = {name: TorchWeight.of(p) for name, p in named if not is_lazy(p)}
-        for prefix, module in self.module.named_modules():
+        places: dict[Weight, list[tuple[int, str, str]]] = {}
+        parameters, buffers = internals.WEIGHTS
+        for prefix, module in self.owner.named_modules():
+            index = tree.index[id(module)]
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                if not is_lazy(parameter):
+                    places.setdefault(TorchWeight.of(parameter), []).append((index, parameters, name))
             for name, buffer in module.named_buffers(recurse=False):
                 if not is_lazy(buffer) and buffer.layout is torch.strided and not buffer.is_quantized:
                     weight = weights[f"{prefix}.{name}".lstrip(".")] = TorchBuffer.of(module, name)
-                    weight.is_saved = name not in module._non_persistent_buffers_set
+                    weight.is_saved = internals.is_persistent(module, name)
+                    places[weight] = [(index, buffers, name)]
         # torch.compile wraps a module, but its checkpoints should fit the plain one.
-        self._weights = {name.replace("_orig_mod.", ""): weight for name, weight in weights.items()}
-        # Watching these tables is many times faster than `named_parameters()` at each call.
-        tables = [
-            vars(m).get(name) for m in self.modes.modules for name in ("_modules", "_parameters", "_buffers")
+        weights = {name.replace(f"{internals.COMPILED}.", ""): weight for name, weight in weights.items()}
+        self.lock.is_run_in_place |= not tree.is_replicable
+        self.is_stock = not tree.has_hooks and all(
+            type(module).__module__.startswith("torch.nn.modules") and "forward" not in vars(module)
+            for module in tree.modules
+        )
+        self.recurrent = [
+            index for index, module in enumerate(tree.modules) if isinstance(module, nn.RNNBase)
         ]
-        self._snapshot = Snapshot([table.values() for table in tables if isinstance(table, dict)])
         self._layers = list(_in_order(self.model))
-        self._first = next((layer for layer in self._layers if type(layer) not in _VIEWING), None)
+        self._spares_inputs = _spares_inputs(self.model) is True
+        self.places, self._has_lazy = places, has_lazy
+        self._weights = self._weights if weights == self._weights else weights
+        self.tree = tree
 
     def weights(self) -> Mapping[str, Weight]:
-        if self._has_lazy or self._snapshot.changed():
+        # Watching the modules' tables is many times faster than `named_parameters()` at each call.
+        if self._has_lazy or self.tree.has_changed():
             self._read()
         return self._weights
 
@@ -77,31 +117,36 @@ class ModuleGuest(Guest):
         return self._was_built or not self._has_lazy
 
     def build(self, inputs: Inputs) -> None:
+        inputs = trees.map_leaves(lambda x: x.clone() if torch.is_tensor(x) else x, inputs)
         with torch.no_grad():
-            self(trees.map_leaves(lambda x: x.clone() if torch.is_tensor(x) else x, inputs), Mode(False))
+            self(inputs, Mode(False))
         self._was_built = True
 
     def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
-        switch_back = self.modes.switch(mode.training)
-        try:
-            if inputs.masks:
-                return self._skipping_padding(inputs)
-            return Outputs(self.model(*inputs.args, **inputs.kwargs))
-        finally:
-            if switch_back is not None:
-                switch_back()
+        """Call the user's own module in a mode. A lazy module turns itself into another, which no replica can."""
+        self.lock.is_run_in_place = True
+        return self.lock.running.run(
+            None, lambda: self.call_on(self.owner, inputs), lambda: self.tree.switch(mode.training)
+        )
+
+    def call_on(self, root: Any, inputs: Inputs) -> Outputs:
+        """Call the module, or a view or replica of it, in the mode that it is in."""
+        model = root if self.model is self.owner else rebound(self.model, root)
+        if inputs.masks:
+            return _skipping_padding(model, inputs)
+        return Outputs(model(*inputs.args, **inputs.kwargs))
 
     def writes_inputs(self) -> bool:
-        return type(self._first) not in _COMPUTING
+        return not self._spares_inputs or any(internals.global_hooks)
 
     def entry_point(self) -> Callable[..., Any]:
-        model = getattr(self.model, "_orig_mod", self.model)
+        model = getattr(self.model, internals.COMPILED, self.model)
         return getattr(model, "forward", model)  # type: ignore[no-any-return]
 
     def clone(self, memo: dict[int, Any]) -> Self:
         twin = copy.deepcopy(self.model, memo)
-        for parameter in getattr(twin, "__self__", twin).parameters():
-            if not parameter.is_leaf:  # TorchScript copies under autograd
+        for parameter in owner_of(twin).parameters():
+            if not parameter.is_leaf:  # TorchScript copies under autograd.
                 parameter.detach_().requires_grad_()
         return type(self)(twin)
 
@@ -114,10 +159,8 @@ class ModuleGuest(Guest):
         return getattr(getattr(first, "self_attn", first), "batch_first", True) is False
 
     def _takes_a_mask(self) -> bool:
-        cls = type(self.model)
-        return (
-            cls in _RECURRENT or cls in (nn.TransformerEncoder, nn.TransformerEncoderLayer)
-        ) and not self.time_major
+        takers = (*_RECURRENT, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+        return type(self.model) in takers and not self.time_major
 
     def takes_masks(self, mode: Mode) -> bool:
         return mode.padded and self._takes_a_mask()
@@ -128,17 +171,16 @@ class ModuleGuest(Guest):
             for layer in self._layers
         )
 
-    def _skipping_padding(self, inputs: Inputs) -> Outputs:
-        x, *rest = inputs.args
-        mask: Any = inputs.masks[0]
-        if not isinstance(self.model, _RECURRENT):
-            return Outputs(self.model(x, *rest, src_key_padding_mask=~mask, **inputs.kwargs))
-        packed = pack_padded_sequence(x, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
-        y, state = self.model(packed, *rest, **inputs.kwargs)
-        steps = pad_packed_sequence(y, batch_first=True, total_length=x.shape[1])[0]
-        return Outputs(
-            (steps, state), None, (mask, *[None] * (len(state) if isinstance(state, tuple) else 1))
-        )
+
+def _skipping_padding(model: nn.Module, inputs: Inputs) -> Outputs:
+    x, *rest = inputs.args
+    mask: Any = inputs.masks[0]
+    if not isinstance(model, _RECURRENT):
+        return Outputs(model(x, *rest, src_key_padding_mask=~mask, **inputs.kwargs))
+    packed = pack_padded_sequence(x, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
+    y, state = model(packed, *rest, **inputs.kwargs)
+    steps = pad_packed_sequence(y, batch_first=True, total_length=x.shape[1])[0]
+    return Outputs((steps, state), None, (mask, *[None] * (len(state) if isinstance(state, tuple) else 1)))
 
 
 def _in_order(module: Any) -> Iterator[Any]:
@@ -147,3 +189,15 @@ def _in_order(module: Any) -> Iterator[Any]:
             yield from _in_order(child)
     else:
         yield module
+
+
+def _spares_inputs(module: Any) -> bool | None:
+    """Whether the module is certain not to write to its input. None means that it hands on a view of it."""
+    if type(module) not in (nn.Sequential, *_VIEWING, *_COMPUTING):
+        return False
+    parts = [module] if type(module) is nn.Sequential else module.modules()
+    if any("forward" in vars(part) or any(map(vars(part).get, internals.HOOKS)) for part in parts):
+        return False
+    if type(module) is nn.Sequential:
+        return next((answer for answer in map(_spares_inputs, module) if answer is not None), None)
+    return None if type(module) in _VIEWING else True

@@ -21,7 +21,7 @@ from bridges.frameworks.torch.weights import TorchWeight
 from bridges.hosts.exporting import EXPORT
 from bridges.hosts.hosting import require_built
 from bridges.hosts.links import Link, synchronize
-from bridges.hosts.steps import Invocation, split_call
+from bridges.hosts.steps import Forward, split_call
 from bridges.models.model import Model
 from bridges.models.shim import Shim
 
@@ -81,14 +81,12 @@ class TorchHost(nn.Module):
         }
         # A repeated pass updates no statistics.
         state: list[str] | None = [] if is_pure or internals.is_in_backward() else None
-        step = Invocation(
+        step = Forward(
             self.guest,
             signature,
             list(params),
             state,
             self.training,
-            None if is_pure else self._weights,
-            self._own,
         )
         y, penalty, _ = step.rebuild(call_step(step, (*inputs, *params.values(), self._key(is_pure))))
         # A module's own setattr is slow.

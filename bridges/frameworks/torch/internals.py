@@ -1,9 +1,14 @@
-"""torch's non-public entry points, each with the public route behind it."""
+"""torch's non-public entry points. Those that are there for speed have the public route behind them."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
+
+from bridges.frameworks.nonpublic import require
 
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
 
@@ -21,15 +26,26 @@ def is_exclusive(x: torch.Tensor) -> bool:
 
 
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_STORAGE, _STORAGE_ADDRESS = torch.Tensor.untyped_storage, attrgetter("_cdata")
 
 
-def gradients(
-    edges: Sequence[Any], cotangents: Sequence[Any], sources: Sequence[Any], retain: bool, create: bool
-) -> Any:
-    """`torch.autograd.grad` spends three times as long as the engine on checks that the tape has made."""
-    if _run_backward is None:
-        return torch.autograd.grad(edges, sources, cotangents, retain, create, allow_unused=True)
-    return _run_backward(tuple(edges), tuple(cotangents), retain, create, tuple(sources), True, False)
+def backward(
+    edges: list[Any], cotangents: list[torch.Tensor], leaves: Sequence[torch.Tensor], retain: bool
+) -> bool:
+    """Run `torch.autograd.backward`, and return whether a gradient may now share a cotangent's memory."""
+    if cotangents[0].is_cuda and torch.autograd.is_multithreading_enabled():
+        # torch has one thread for each GPU, and an outer backward pass may be blocking it.
+        with torch.autograd.set_multithreading_enabled(False):
+            return backward(edges, cotangents, leaves, retain)
+    if _run_backward is None or _use_count is None:
+        torch.autograd.backward(edges, cotangents, retain, inputs=leaves or None)
+        return True
+    storages = list(map(_STORAGE, cotangents))
+    addresses = list(map(_STORAGE_ADDRESS, storages))
+    uses = sum(map(_use_count, addresses))
+    # The public function spends three times as long as the engine on checks that the tape has made.
+    _run_backward(tuple(edges), tuple(cotangents), retain, False, tuple(leaves), True, True)
+    return bool(sum(map(_use_count, addresses)) > uses)
 
 
 def _public_raw_stream(index: int) -> int:
@@ -39,19 +55,62 @@ def _public_raw_stream(index: int) -> int:
 raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_raw_stream)
 
 
+# The tables in which a module keeps its parts. `torch.nn.DataParallel` replicates a module through them too.
+
+CHILDREN, WEIGHTS, PRE_HOOKS = "_modules", ("_parameters", "_buffers"), "_forward_pre_hooks"
+HOOKS = (PRE_HOOKS, "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+FLAT_WEIGHTS = (
+    "_flat_weights",
+    "_flat_weight_refs",
+)  # A recurrent layer makes these again when they are stale.
+COMPILED = "_orig_mod"
+VERSION = attrgetter("_version")
+global_hooks = [getattr(torch.nn.modules.module, f"_global{name}", True) for name in HOOKS[:2]]
+# `torch.nn.Parameter(x, requires_grad)` is the public route. It takes twice as long, and makes no subclass.
+as_subclass: Callable[[type, torch.Tensor, bool], torch.Tensor] = torch.Tensor._make_subclass
+_GRADIENT_HOOKS = attrgetter("_backward_hooks")
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def share_gradient_hooks(parameters: Iterable[torch.Tensor], stand_ins: Iterable[torch.Tensor]) -> None:
+    for hooks, stand_in in zip(map(_GRADIENT_HOOKS, parameters), stand_ins):
+        for hook in hooks.values() if hooks and stand_in.requires_grad else ():
+            stand_in.register_hook(hook)
+
+
+def output_bytes(node: Any) -> int:
+    """Return the size of what an operation of the graph gave, or 0 if torch does not say."""
+    outputs = getattr(node, "_input_metadata", ()) if not hasattr(node, "variable") else ()
+    return sum(math.prod(y.shape) * y.dtype.itemsize for y in outputs if not y.is_nested_tensor)
+
+
+def fake_tensors() -> AbstractContextManager[object]:
+    """Return a scope in which tensors have shapes but no values."""
+    mode = require("torch._subclasses.fake_tensor:FakeTensorMode", "finding shapes without running the model")
+    return mode(allow_non_fake_inputs=True)  # type: ignore[no-any-return]
+
+
 # What a host must know about the autograd call that it is in. None of it has a public form.
 
-is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
-_will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
-keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+def is_transformed() -> bool:
+    return bool(require("torch._C:_are_functorch_transforms_active", "as_torch")())
+
+
+def keeps_graph() -> bool:
+    return bool(require("torch._C:_autograd._get_current_graph_task_keep_graph", "as_torch")())
 
 
 def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(require("torch._C:_current_graph_task_id", "as_torch")() != -1)
 
 
 def needed_inputs(ctx: Any, inputs: Sequence[Any]) -> tuple[bool, ...]:
     """Which of a function's tensor inputs this backward call needs a gradient for."""
+    _will_run = require("torch._C:_will_engine_execute_node", "as_torch")
     nodes, needed, has_parameter = iter(ctx.next_functions), [], False
     for tensor in inputs:
         node = None if tensor is None else next(nodes)[0]

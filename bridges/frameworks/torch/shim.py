@@ -1,149 +1,257 @@
 """torch's autograd behind the contract."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+import functools
+import re
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
-from torch.autograd.graph import get_gradient_edge
 
 from bridges.arrays import trees
-from bridges.arrays.convert import to_torch
 from bridges.arrays.memory import HostArray
-from bridges.autodiff.tape import Gradients, Pullback
-from bridges.autodiff.weights import stale_pass
-from bridges.frameworks.torch import internals
+from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.torch.arrays import ARRAYS
+from bridges.frameworks.torch.batching import Runner, Tensors, run_batched
 from bridges.frameworks.torch.guests import ModuleGuest
-from bridges.frameworks.torch.weights import TorchWeight, versions
+from bridges.frameworks.torch.isolation import Isolation, call_replica
+from bridges.frameworks.torch.pullback import TorchPullback, Writable
+from bridges.frameworks.torch.trials import try_out
+from bridges.frameworks.torch.weights import versions
 from bridges.models.calls import Call, Result
-from bridges.models.guest import Guest
+from bridges.models.guest import Guest, Inputs, Outputs, owner_of
+from bridges.models.modules import IS_TRAINING
+from bridges.models.replicas import flags_off_the_model, view_of
 from bridges.models.shim import Shim
 
-
-class _Writable(torch.autograd.Function):
-    """Starts the graph at a tensor that may be written in place, which a leaf may not, without a copy."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Any, held: list[Any]) -> Any:
-        return held[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[None, None]:
-        return None, None
+_HOLDER, _REQUIRES_GRAD = attrgetter("holder"), attrgetter("holder.requires_grad")
+_AUTOGRAD_CALLS = (torch.autograd.grad.__code__, torch.autograd.backward.__code__)
 
 
-_AS_IT_IS = nullcontext()
-with torch.inference_mode(False):
-    _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+class _GlobalGenerators:
+    def read(self) -> dict[str, bytes]:
+        states = {"cpu": torch.get_rng_state()}
+        if torch.cuda.is_initialized():
+            states |= {f"cuda:{index}": state for index, state in enumerate(torch.cuda.get_rng_state_all())}
+        return {device: state.numpy().tobytes() for device, state in states.items()}
 
+    def write(self, state: Mapping[str, bytes]) -> None:
+        for device, data in state.items():
+            tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            if device == "cpu":
+                torch.set_rng_state(tensor)
+            elif ARRAYS.reaches(device):
+                torch.cuda.set_rng_state(tensor, device)
 
-class TorchPullback(Pullback):
-    """Holds edges of the graph and not the outputs, which can then go to the caller uncopied."""
-
-    arrays = ARRAYS
-    keeps = False  # `is_fresh` can tell
-
-    def __init__(self, outputs: list[Any], sources: list[Any], parameters: list[Any]) -> None:
-        self.edges = [
-            get_gradient_edge(y) if isinstance(y, torch.Tensor) and y.requires_grad else None for y in outputs
-        ]
-        self.sources, self.parameters, self.versions = sources, parameters, versions(parameters)
-
-    def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
-        gradients = self._pull(cotangents, wanted, retain, False)
-        # Only a parameter's gradient stays in torch, and so may stay sparse.
-        return [
-            None
-            if g is None
-            else g.to_dense()
-            if g.is_sparse and not isinstance(source, torch.nn.Parameter)
-            else g.detach()
-            for g, source in zip(gradients, self.sources)
-        ]
-
-    def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
-        given = [None if array is None else array.detach().requires_grad_() for array in cotangents]
-        gradients = self._pull(given, wanted, True, True)
-        second = TorchPullback(gradients, self.sources + given, self.parameters)
-        return [None if g is None else g.detach().to_dense() for g in gradients], second
-
-    is_fresh = staticmethod(internals.is_exclusive)  # type: ignore[assignment]
-
-    def _pull(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool, create: bool) -> Gradients:
-        if versions(self.parameters) != self.versions:
-            raise stale_pass()
-        pairs = [(edge, array) for edge, array in zip(self.edges, cotangents) if edge and array is not None]
-        # A parameter may have been frozen since the forward pass.
-        flags = [
-            flag and getattr(source, "requires_grad", True) for source, flag in zip(self.sources, wanted)
-        ]
-        sources = [source for source, flag in zip(self.sources, flags) if flag]
-        if not pairs or not sources:
-            return [None] * len(wanted)
-        edges, arrays = zip(*pairs)
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
-            found = iter(internals.gradients(edges, arrays, sources, retain, create))
-        return [next(found) if flag else None for flag in flags]
+    def seed(self, seed: int) -> None:
+        # `torch.manual_seed` would also queue a seed for GPUs that are not in use yet.
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
 
 
 class PyTorchShim(Shim):
     """A torch module, one of its methods, or a function of tensors."""
 
     arrays = ARRAYS
+    isolates = batches = True
+    global_generators = (_GlobalGenerators(),)
 
     def guest_for(self, model: Any) -> Guest:
-        return ModuleGuest(model) if is_model(getattr(model, "__self__", model)) else Guest(model)
+        return ModuleGuest(model) if is_model(owner_of(model)) else Guest(model)
 
-    def execute(self, call: Call) -> Result:
+    def forget_traces(self) -> None:
+        self._isolation = Isolation()
+        self._differentiates = False  # Whether the guest calls autograd itself, as a force field does.
+
+    def execute(self, call: Call) -> Result | None:
+        """Choose what to run: the user's own object if the call needs nothing else, or a view or replica."""
+        guest = self.guest
+        try:
+            if not isinstance(guest, ModuleGuest):
+                return self._execute_foreign(call)
+            tree, training = guest.tree, call.mode.training
+            flags: tuple[bool, ...] | None = tuple(map(IS_TRAINING, tree.modules))
+            records = bool(call.tracked or call.weights)
+            is_as_it_is = (call.is_direct and not call.is_pinned) or (
+                flags[0] if training else not any(flags)
+            )
+            # Gradients must not reach the user's parameters from a pure call, or from a frozen stage.
+            needs_leaves = records and (
+                call.replayable or len(call.weights) < sum(map(_REQUIRES_GRAD, call.parameters))
+            )
+            waking = _sleeping_rnns(guest, call) if guest.recurrent else ()
+            needs_replica = needs_leaves or call.values or call.is_trial or waking or call.batch is not None
+            if is_as_it_is and not needs_replica and not self.lock.is_run_in_place:
+                return self._run(call, guest.owner, None)
+            flags = (
+                None
+                if not tree.is_replicable
+                else flags
+                if is_as_it_is
+                else flags_off_the_model(tree, training, flags)
+            )
+            if flags is None or self.lock.is_run_in_place:
+                return self._execute_in_place(guest, call, waking)
+            if not needs_replica and not any(tree.links):
+                return self._run(call, view_of(tree, flags), None)
+            return self._execute_replica(guest, call, flags, needs_leaves or call.is_trial, waking)
+        except RuntimeError as error:
+            if self._differentiates or call.is_direct or not _came_from_autograd(error):
+                _explain(error)
+                raise
+            self._differentiates = True
+            return None
+
+    def _execute_replica(
+        self, guest: ModuleGuest, call: Call, flags: tuple[bool, ...], needs_leaves: bool, waking: Any
+    ) -> Result:
+        def runner(inputs: Inputs, tensors: Tensors) -> tuple[Outputs, Tensors]:
+            return call_replica(guest, call, inputs, flags, tensors, waking)
+
+        def work() -> Result:
+            return self._run(call, None, runner, needs_leaves)
+
+        if not call.is_trial:
+            return work()
+        # Loading fake tensors takes a second, and ones are as good for torch's own layers, apart from losses.
+        is_abstract = not guest.is_stock or "Loss" in guest.name
+        return try_out(work, guest.owner, guest.tree.modules, is_abstract)
+
+    def _execute_in_place(self, guest: ModuleGuest, call: Call, waking: Any) -> Result | None:
+        def switch() -> Callable[[], object]:
+            with ExitStack() as undo:
+                if call.is_pinned or not call.is_direct:
+                    undo.callback(guest.tree.switch(call.mode.training))
+                for rnn in map(guest.tree.modules.__getitem__, waking):
+                    undo.callback(vars(rnn).update, training=rnn.training, dropout=rnn.dropout)
+                    vars(rnn).update(training=True, dropout=0.0)
+                return undo.pop_all().close
+
+        def work(call: Call) -> Result:
+            run = functools.partial(self._run, call, guest.owner, None)
+            return try_out(run, guest.owner, (), False) if call.is_trial else run()
+
+        if call.is_trial:  # The trial may write to any weight.
+            call = call._replace(values={weight: weight.read() for weight in guest.places} | call.values)
+        return self.in_place(call, work, switch)
+
+    def _execute_foreign(self, call: Call) -> Result | None:
+        """Run a plain function, or the guest of a library that computes with torch, as Keras does."""
+        guest: Any = self.guest
+
+        def runner(inputs: Inputs, tensors: Tensors) -> tuple[Outputs, Tensors]:
+            if not tensors:
+                return guest(inputs, call.mode), {}
+            outputs, after = guest.call_with(tensors, inputs, call.mode)
+            return outputs, {weight: new for weight, new in zip(tensors, after) if not weight.is_parameter}
+
+        if not getattr(guest, "takes_values", True):
+            return self.in_place(call, lambda call: self._run(call, None, runner))
+        needs_leaves = bool(call.tracked or call.weights) and call.replayable
+        work = functools.partial(self._run, call, None, runner, needs_leaves)
+        return (
+            try_out(work, guest.model, (), type(guest) is Guest)
+            if call.is_trial and type(guest) is Guest
+            else work()
+        )
+
+    def _run(self, call: Call, root: Any, runner: Runner | None, needs_leaves: bool = False) -> Result:
+        """Call a module's `root`, or else the `runner`, under torch's autograd."""
+        guest: Any = self.guest
         records = bool(call.tracked or call.weights)
-        if records and torch.is_inference_mode_enabled():
+        with_graph = torch.is_grad_enabled() if call.is_direct else records or self._differentiates
+        if with_graph and torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
                 leaves = [x.clone() if torch.is_tensor(x) and x.is_inference() else x for x in call.leaves]
-                return self.execute(call._replace(leaves=leaves))
-        with _AS_IT_IS if torch.is_grad_enabled() == records else torch.set_grad_enabled(records):
-            leaves, sources = list(call.leaves), []
-            for index in call.tracked:
-                x = leaves[index].clone() if leaves[index].is_inference() else leaves[index].detach()
-                x = leaves[index] = _Writable.apply(_ANCHOR, [x]) if call.writes else x.requires_grad_()
-                sources.append(get_gradient_edge(x) if call.writes else x)
-            if call.mode.precision is None or self.guest.casts_itself:
-                outputs = self.guest(call.structure.unflatten(leaves), call.mode)
-            else:
-                dtype = getattr(torch, call.mode.precision)
-                with torch.autocast(call.device.partition(":")[0], dtype):
-                    outputs = self.guest(call.structure.unflatten(leaves), call.mode)
-            leaves, structure = trees.flatten(outputs)
-            pullback = None
-            if records:
-                parameters = [w.holder for w in call.parameters if isinstance(w, TorchWeight)]
-                pullback = TorchPullback(leaves, sources + [w.holder for w in call.weights], parameters)
-        return Result([y.detach() if isinstance(y, torch.Tensor) else y for y in leaves], structure, pullback)
+                return self._run(call._replace(leaves=leaves), root, runner, needs_leaves)
+        if with_graph != torch.is_grad_enabled():
+            with torch.set_grad_enabled(with_graph):
+                return self._run(call, root, runner, needs_leaves)
+        precision = call.mode.precision
+        if precision is not None and not guest.casts_itself:
+            with torch.autocast(call.device.partition(":")[0], getattr(torch, precision)):
+                return self._run(
+                    call._replace(mode=call.mode._replace(precision=None)), root, runner, needs_leaves
+                )
 
-    def move_weights(self, device: str) -> None:
-        owner = getattr(self.guest.model, "__self__", self.guest.model)
-        if is_model(owner):
-            owner.to(device)
-        super().move_weights(device)
+        leaves, sources = list(call.leaves), []
+        for index in range(len(leaves)) if self._differentiates else call.tracked:
+            x = leaves[index]
+            if index in call.tracked or (isinstance(x, torch.Tensor) and x.is_floating_point()):
+                x = (x.clone() if x.is_inference() else x.detach()).requires_grad_()
+                leaves[index] = Writable.apply(x) if call.writes else x
+                sources += [x] if index in call.tracked else []
+        parameters = list(map(_HOLDER, call.parameters))
+        if runner is None:
+            outputs, structure = trees.flatten(guest.call_on(root, call.structure.unflatten(leaves)))
+            sources += map(_HOLDER, call.weights)
+        else:
+            tensors = self._isolation.tensors_for(call, call.parameters if needs_leaves else ())
+            before = [] if call.is_direct or call.is_trial else versions(tensors.values())
+            if call.batch is None:
+                returned, state = runner(call.structure.unflatten(leaves), tensors)
+                outputs, structure = trees.flatten(returned)
+            else:
+                outputs, structure, state = run_batched(runner, call, leaves, tensors)
+            if before:
+                self._isolation.after_call(call, tensors, before)
+            call.values.update(zip(state, map(torch.Tensor.detach, state.values())))
+            sources += map(tensors.get, call.weights, map(_HOLDER, call.weights))
+            parameters = [weight.holder for weight in call.parameters if weight not in call.values]
+        if call.is_direct:
+            return Result(outputs, structure)
+
+        pullback = None
+        if records:
+            is_module = isinstance(guest, ModuleGuest)
+            is_frozen = not needs_leaves and len(call.weights) < sum(map(_REQUIRES_GRAD, call.parameters))
+            reaches_further = is_frozen or self._differentiates or not call.parameters
+            is_stock = is_module and guest.is_stock
+            pullback = TorchPullback(
+                outputs, sources, len(call.tracked), parameters, is_stock, reaches_further
+            )
+        for index, y in enumerate(outputs):
+            if isinstance(y, torch.Tensor):
+                outputs[index] = y.detach()
+        return Result(outputs, structure, pullback)
 
     def random_state(self) -> dict[str, HostArray]:
-        states = {"cpu": torch.get_rng_state().numpy()}
-        if torch.cuda.is_initialized():
-            states |= {f"cuda:{i}": state.numpy() for i, state in enumerate(torch.cuda.get_rng_state_all())}
-        return states
+        return {device: np.frombuffer(data, "uint8") for device, data in _GlobalGenerators().read().items()}
 
     def set_random_state(self, state: Mapping[str, HostArray]) -> None:
-        for device, data in state.items():
-            if device == "cpu":
-                torch.set_rng_state(to_torch(data))
-            elif ARRAYS.reaches(device):
-                torch.cuda.set_rng_state(to_torch(data), device)
+        _GlobalGenerators().write({device: data.tobytes() for device, data in state.items()})
 
-    def seed_generators(self, seed: int) -> None:
-        # `torch.manual_seed` would also queue a seed for GPUs that are not in use yet.
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(seed)
+    def move_weights(self, device: str) -> None:
+        if is_model(self.guest.owner):
+            self.guest.owner.to(device)
+        super().move_weights(device)
+
+
+def _sleeping_rnns(guest: ModuleGuest, call: Call) -> list[int]:
+    """Return the recurrent layers that would run in eval mode on a GPU, where cuDNN then refuses backward."""
+    needs_backward = torch.is_grad_enabled() if call.is_direct else call.tracked or call.weights
+    if not needs_backward or not call.device.startswith("cuda"):
+        return []
+    flags = tuple(map(IS_TRAINING, guest.tree.modules))
+    if call.is_pinned or not call.is_direct:
+        flags = guest.tree.flags_for(call.mode.training, flags)
+    return [index for index in guest.recurrent if not flags[index]]
+
+
+def _came_from_autograd(error: BaseException) -> bool:
+    return any(frame.f_code in _AUTOGRAD_CALLS for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _explain(error: RuntimeError) -> None:
+    """torch has no class of error for an input that it cannot differentiate by, only these words."""
+    if found := re.search(r"not differentiable with respect to argument '(\w+)'", str(error)):
+        raise UnsupportedOperationError(
+            f"{error} Name that argument of the model in wrap(..., no_grad={found[1]!r})"
+        ) from error
 
 
 def is_model(candidate: Any) -> bool:

@@ -1,7 +1,7 @@
 """torch's parameters and buffers."""
 
-from collections.abc import Iterable
-from operator import attrgetter
+from collections.abc import Collection
+from operator import add, attrgetter
 from typing import Any
 
 import torch
@@ -9,9 +9,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from bridges.arrays.dtypes import DType
 from bridges.arrays.framework import Array
-from bridges.autodiff.values import Value
 from bridges.autodiff.weights import Weight, has_handle
 from bridges.frameworks.torch.arrays import ARRAYS
+from bridges.frameworks.torch.internals import VERSION
 
 
 class TorchWeight(Weight):
@@ -48,14 +48,13 @@ class TorchWeight(Weight):
     def write(self, array: Array) -> None:
         self.holder.detach().copy_(array)
 
-    def own(self, gradient: Value) -> Array:
-        array = gradient.array
-        if array.is_sparse:
-            return array.clone()
+    def own(self, gradient: Array, is_fresh: bool) -> Array:
+        if gradient.is_sparse:
+            return gradient.clone()
+        if is_fresh and gradient.stride() == self.holder.stride():
+            return gradient
         # Fused optimizers walk a parameter and its gradient in memory order.
-        if gradient.fresh and array.stride() == self.holder.stride():
-            return array
-        return torch.empty_like(self.holder).copy_(array)
+        return torch.empty_like(self.holder).copy_(gradient)
 
     def densify(self, gradient: Array) -> Array:
         return gradient.to_dense() if gradient.is_sparse else gradient
@@ -86,9 +85,9 @@ def weight_for_variable(variable: Any) -> Weight:
     return TorchWeight.of(variable.value)
 
 
-def versions(tensors: Iterable[Any]) -> list[int]:
-    """Changes when one of the tensors is written to or rebound."""
-    return [tensor._version + tensor.data_ptr() for tensor in tensors]
+def versions(tensors: Collection[torch.Tensor]) -> list[int]:
+    """Return a number for each tensor that changes when it is written to or rebound."""
+    return list(map(add, map(VERSION, tensors), map(torch.Tensor.data_ptr, tensors)))
 
 
 def _count_fused_step(optimizer: Any, args: Any, kwargs: Any) -> None:

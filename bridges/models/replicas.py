@@ -1,0 +1,189 @@
+"""Runs a tree of modules in another mode, or on other weights, without changing the user's own.
+
+A view has other flags, and shares everything else with the user's module, so what it writes is written
+there. A replica also has other weights. It is a shallow copy for one call, whose writes are carried over.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from operator import is_not
+from typing import Any
+
+from bridges.models.guest import owner_of
+from bridges.models.modules import IS_TRAINING, ModuleTree
+
+_MISSING = object()
+_MAX_VIEWS = 16
+
+Replacements = Sequence[tuple[int, str, str, Any]]  # Each is a module's index, a table, a name and a tensor.
+
+
+class NeedsOriginal(Exception):
+    """A model's own `train` does more than set flags, so it must run on the user's model."""
+
+
+class _Untouchable:
+    def __getattr__(self, name: str) -> Any:
+        raise NeedsOriginal
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise NeedsOriginal
+
+
+def flags_off_the_model(
+    tree: ModuleTree, training: bool, before: tuple[bool, ...]
+) -> tuple[bool, ...] | None:
+    """Return the flags for a mode, or None if only the user's own model can be put in that mode."""
+    if (training, before) not in tree.flags:
+        flags: tuple[bool, ...] | None = tree.flags_for(training, before)
+        if tree.has_own_train and flags != before:
+            flags = _try_own_train(tree, training, before)
+        tree.flags[training, before] = flags
+    return tree.flags[training, before]
+
+
+def _try_own_train(tree: ModuleTree, training: bool, before: tuple[bool, ...]) -> tuple[bool, ...] | None:
+    traps = [
+        (index, table, name, _Untouchable())
+        for index, module in enumerate(tree.modules)
+        for table in tree.library.weights
+        for name, tensor in vars(module)[table].items()
+        if tensor is not None
+    ]
+    replica = Replica(tree, before, traps)
+    try:
+        tree.set_flags(replica.modules, before, training, tree.flags_for(training, before), exactly=False)
+    except (NeedsOriginal, TypeError):  # The second is how a framework refuses a trap as an operand.
+        return None
+    return None if any(replica.writes()) else tuple(map(IS_TRAINING, replica.modules))
+
+
+class Replica:
+    """A shallow copy of a tree, with other flags and some other weights.
+
+    Attributes:
+        modules: The copies, in the order of the tree's modules.
+    """
+
+    def __init__(self, tree: ModuleTree, flags: Sequence[bool], replacements: Replacements) -> None:
+        self.tree, children = tree, tree.library.children
+        self.modules: list[Any] = list(map(object.__new__, map(type, tree.modules)))
+        self.twins: dict[int, Any] = dict(zip(tree.index, self.modules))
+        names = list(map(dict.copy, map(vars, tree.modules)))
+        # The copied dicts, each with its module's index and its own name. Empty tables stay shared.
+        self._copies: list[tuple[int, str, dict[str, Any]]] = []
+        for index, (twin, own, flag) in enumerate(zip(self.modules, names, flags)):
+            object.__setattr__(twin, "__dict__", own)
+            own["training"] = flag
+            self._copies.append((index, "", own))
+            for table in (children, *tree.library.weights):
+                if items := own[table]:
+                    copy = own[table] = type(items)(items)
+                    self._copies.append((index, table, copy))
+                    if table is children:
+                        copy.update(zip(items, map(self.twins.get, map(id, items.values()))))
+        for index, table, name, tensor in replacements:
+            self.twins[id(names[index][table][name])] = tensor
+            names[index][table][name] = tensor
+        for own, links in zip(names, tree.links):
+            for name in links:
+                own[name] = _redirect(own[name], self.twins)
+        self._dicts = [copy for _, _, copy in self._copies]
+        self._sizes, self._keys = list(map(len, self._dicts)), list(chain.from_iterable(self._dicts))
+        self._values = list(chain.from_iterable(map(dict.values, self._dicts)))
+
+    def writes(self) -> Iterator[tuple[int, str, str, Any]]:
+        """Yield what has been written since the copy: a module's index, a table or "", a name and a value."""
+        values = chain.from_iterable(map(dict.values, self._dicts))
+        if list(map(len, self._dicts)) == self._sizes and not any(map(is_not, values, self._values)):
+            return
+        items = zip(self._keys, self._values)
+        for (index, table, now), size in zip(self._copies, self._sizes):
+            before = dict(islice(items, size))
+            for name in now | before:
+                if now.get(name, _MISSING) is not before.get(name, _MISSING) and (
+                    table or name != "training"
+                ):
+                    yield index, table, name, now.get(name, _MISSING)
+
+    def write_back(self, index: int, table: str, name: str, value: Any) -> None:
+        """Make one of the replica's writes on the user's module."""
+        target = vars(self.tree.modules[index])
+        target = target[table] if table else target
+        if value is _MISSING:
+            target.pop(name, None)
+        else:
+            target[name] = _redirect(value, dict(zip(map(id, self.modules), self.tree.modules)))
+
+
+def rebound(model: Any, root: Any) -> Any:
+    """Return what stands for `model`, a module or its method, in the view or replica with this root."""
+    owner = owner_of(model)
+    return model if root is owner else root if model is owner else types.MethodType(model.__func__, root)
+
+
+def _redirect(value: Any, twins: Mapping[int, Any]) -> Any:
+    """Return `value` with each module and weight in it replaced by its twin."""
+    cls = type(value)
+    if cls is types.MethodType and id(value.__self__) in twins:
+        return types.MethodType(value.__func__, twins[id(value.__self__)])
+    if cls in (list, tuple, dict):
+        old = list(value.values() if cls is dict else value)
+        new = [_redirect(item, twins) for item in old]
+        return cls(zip(value, new) if cls is dict else new) if any(map(is_not, old, new)) else value
+    return twins.get(id(value), value)
+
+
+def view_of(tree: ModuleTree, flags: tuple[bool, ...]) -> Any:
+    """Return the root of a view with these flags. The tree must have no links, which a view cannot redirect."""
+    root = tree.views.get(flags)
+    if root is None:
+        children = tree.library.children
+        views = [object.__new__(_view_class(type(module), children)) for module in tree.modules]  # type: ignore[arg-type]
+        twins = dict(zip(tree.index, views))
+        for view, module, flag in zip(views, tree.modules, flags):
+            table = {name: twins.get(id(child)) for name, child in vars(module)[children].items()}
+            for name, value in (
+                ("__dict__", vars(module)),
+                ("training", flag),
+                (children, table),
+                ("_viewed", module),
+            ):
+                object.__setattr__(view, name, value)
+        if len(tree.views) >= _MAX_VIEWS:
+            tree.views.clear()
+        root = tree.views[flags] = views[0]
+    return root
+
+
+class _Unregistered:
+    """Keeps a view's class from the `__init_subclass__` of the user's, which may register it."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+@functools.lru_cache(1024)
+def _view_class(cls: Any, children: str) -> type:
+    """Return a subclass whose flag and children are slots, which take precedence over the shared `__dict__`."""
+    inherited: Callable[[Any, str], Any] = cls.__getattr__
+
+    def find(view: Any, name: str) -> Any:
+        child = getattr(view, children).get(name)
+        return inherited(view, name) if child is None else child
+
+    names = {
+        "__slots__": ("training", children, "_viewed"),
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__getattr__": find,
+        # Code that files modules by class or by identity takes a view for its module.
+        "__class__": property(lambda view: cls),
+        "__hash__": lambda view: hash(view._viewed),
+        "__eq__": lambda view, other: view._viewed == getattr(other, "_viewed", other),
+    }
+    return type(cls)(cls.__name__, (_Unregistered, cls), names)  # type: ignore[no-any-return]
