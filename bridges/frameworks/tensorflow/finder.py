@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from bridges.autodiff.weights import Weight
 from bridges.frameworks.keras.layers import LayerGuest
+from bridges.frameworks.tensorflow import internals
 from bridges.frameworks.tensorflow.flat import FlatGuest
 from bridges.frameworks.tensorflow.guests import ModuleGuest, loaded_keras
 from bridges.frameworks.tensorflow.tracing import Trace
@@ -15,6 +16,9 @@ from bridges.models.traces import TraceCache, call_key, common_shape, remembered
 from bridges.models.tracing.watcher import Promise, Watcher
 
 Shapes = tuple[tuple[int | None, ...], ...]
+
+_shape_of = internals.quick_getter("_shape_tuple", lambda x: tuple(x.shape))
+_dtype_of = internals.quick_getter("_datatype_enum", lambda x: x.dtype.as_datatype_enum)
 
 
 class TraceFinder:
@@ -26,16 +30,17 @@ class TraceFinder:
     def __init__(self, guest: ModuleGuest | LayerGuest, is_promised: bool) -> None:
         self.guest = guest
         self.traces: TraceCache[Trace] = TraceCache(guest, "tensorflow", is_promised=is_promised)
+        self._keras = loaded_keras()
         # For each kind of call, these are the shapes that cover all so far, or None if no axis may be open.
         self._shapes: dict[Hashable, Shapes | None] = {}
 
     def find(self, call: Call, positions: list[int]) -> tuple[Trace | None, Hashable]:
         """Return the trace, or None if the call must run eagerly, and the key that it was looked up by."""
-        tensors = [call.leaves[position] for position in positions]
-        shapes = tuple([tuple(tensor.shape.as_list()) for tensor in tensors])
-        kinds = [(tensor.dtype.as_datatype_enum, len(shape)) for tensor, shape in zip(tensors, shapes)]
-        keras = loaded_keras()
-        details = tuple(kinds), call.device, call.replayable, keras and keras.global_settings()
+        tensors = list(map(call.leaves.__getitem__, positions))
+        shapes: Shapes = tuple(map(_shape_of, tensors))
+        kinds = *map(_dtype_of, tensors), *map(len, shapes)
+        self._keras = self._keras or loaded_keras()
+        details = kinds, call.device, call.replayable, self._keras and self._keras.global_settings()
         if call.batch is not None:
             return self._find_batched(call, positions, details, shapes)
         family = call_key(call, positions, details)

@@ -33,7 +33,7 @@ class FlatGuest:
         self.guest, self.positions, self.passed = guest, positions, passed
         self._mode, self._inputs = call.mode, call.structure
         self._statics = [None if isinstance(leaf, tf.Tensor) else leaf for leaf in call.leaves]
-        self._is_batched = call.batch is not None
+        self.is_batched = call.batch is not None
         self._mapped = [index for index, weight in enumerate(passed) if weight in call.mapped]
         places = {weight: len(positions) + index for index, weight in enumerate(passed)}
         self.sources = [*map(positions.index, call.tracked), *(places.get(w, w.holder) for w in call.weights)]
@@ -42,7 +42,7 @@ class FlatGuest:
         """Return one entry for each output leaf, None where it is no tensor, and then the new state."""
         count = len(self.positions)
         tensors, values = list(arguments[:count]), list(arguments[count:])
-        results = self._run_batch(tensors, values) if self._is_batched else self._run(tensors, values)
+        results = self._run_batch(tensors, values) if self.is_batched else self._run(tensors, values)
         remaining = iter(results)
         return [*(next(remaining) if is_tensor else None for is_tensor in self._are_tensors), *remaining]
 

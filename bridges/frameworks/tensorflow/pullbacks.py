@@ -90,7 +90,7 @@ class TracedPullback(Pullback):
                 f"a second derivative runs {guest.name} again, but its settings have changed since the "
                 "forward pass. Change them after the backward pass"
             )
-        if trace.operations & _LOOPS:
+        if trace.operations & _LOOPS and not trace.flat.is_batched:
             return None
         try:
             derivative = trace.watcher.run(lambda: _Derivative(trace, orders))
