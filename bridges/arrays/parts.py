@@ -1,5 +1,6 @@
 """What the arrays that are not one block of numbers are made of, in terms that all frameworks share."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from bridges.arrays.memory import HostArray
@@ -38,9 +39,9 @@ class RaggedParts(NamedTuple):
 
 
 class Text(NamedTuple):
-    """A NumPy array of `str` or `bytes`."""
+    """An array of strings. `read` gives them as a NumPy array of `str` or `bytes`, which may take a copy."""
 
-    strings: HostArray
+    read: Callable[[], HostArray]
 
 
 Parts: TypeAlias = SparseParts | RaggedParts | Text

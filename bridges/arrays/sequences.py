@@ -138,7 +138,8 @@ def register_ragged(cls: type, arrays: Arrays) -> None:
 
     def join(original: _Lengths, parts: Sequence[Array]) -> Array:
         data, lengths = parts
-        return ragged_from(arrays, (data, original.lengths if lengths is None else lengths))
+        is_gradient = lengths is None and arrays.owns(type(data))
+        return ragged_from(arrays, (data, original.lengths if is_gradient else lengths))
 
     _register(cls, split, join)
 

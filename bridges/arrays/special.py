@@ -63,18 +63,19 @@ def _cross_ragged(parts: RaggedParts, source: Arrays, request: Request) -> Ragge
 def _cross_text(given: object, x: Array, text: Text, source: Arrays, request: Request) -> object:
     """Text goes into the target's own strings if it has any, and otherwise stays readable from Python."""
     target = request.target
-    if request.is_lone and (dtype := request.cast(text.strings.dtype)) is not None:
+    if request.is_lone and (dtype := request.cast(TEXT)) is not None:
         raise cannot_hold(f"{target.name}'s {dtype}", TEXT)
     if source is target:
         return x.copy() if request.reason and source.mutable else x
-    strings = target.from_text(text.strings)
+    found = text.read()
+    strings = target.from_text(found)
     if strings is None and request.is_lone:
         raise cannot_hold(target.name, TEXT)
     if strings is None and source.has_read_only:
         return given
     if request.is_lone:
         request.note_copy(source, "text cannot be shared", None)
-    return text.strings.tolist() if strings is None else strings
+    return found.tolist() if strings is None else strings
 
 
 def _is_view(array: Array, holder: object, source: Arrays) -> bool:

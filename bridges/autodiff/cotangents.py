@@ -1,21 +1,31 @@
 """Matches a user's `dy` with the outputs of its pass."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from bridges.arrays import trees
+from bridges.arrays.crossing import from_host
 from bridges.arrays.registry import arrays_of, resolve
-from bridges.autodiff.values import Slot, Value, as_value, from_host
-from bridges.errors import ArgumentError, BridgesError
+from bridges.autodiff.values import Slot, Value, as_value
+from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationError
 
 OMITTED: Any = type("Omitted", (), {"__repr__": lambda self: "<omitted>"})()
+NO_SPARSE_GRADIENT = (
+    "no gradient can pass through a sparse or strided nested output of a stage. Let the stage return a dense "
+    "array, or the values and indices apart"
+)
+_REFUSED = object()
 
 
 def seeds_for(
-    dy: Any, slots: list[Slot | None], structure: trees.Structure, root: str = "dy"
+    dy: Any,
+    slots: list[Slot | None],
+    structure: trees.Structure,
+    root: str = "dy",
+    refused: Sequence[int] = (),
 ) -> list[tuple[Slot, Value]]:
     if dy is OMITTED:
         found = [slot for slot in slots if slot is not None]
@@ -27,7 +37,10 @@ def seeds_for(
         return [(found[0], constant(1.0, found[0]))]
 
     seeds = []
-    pending = [(structure.unflatten(slots), dy, root)]
+    marked = (
+        [_REFUSED if index in refused else slot for index, slot in enumerate(slots)] if refused else slots
+    )
+    pending = [(structure.unflatten(marked), dy, root)]
     while pending:
         expected, given, place = pending.pop()
         if given is None or expected is None:
@@ -39,6 +52,8 @@ def seeds_for(
                 expected.dtype,
             )
             seeds.append((expected, value if is_plain else seed_for(expected, given, place)))
+        elif expected is _REFUSED:
+            raise UnsupportedOperationError(f"{place}: {NO_SPARSE_GRADIENT}")
         else:
             pending += _pair_children(expected, given, place)
     return seeds

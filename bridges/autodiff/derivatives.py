@@ -30,6 +30,7 @@ class Derivative:
     names: Mapping[str, Weight] = {}
     watcher: Watcher | None = None
     penalty_value: Value | None = None
+    sparse_outputs: Sequence[int] = ()  # The output leaves for which a gradient must be refused.
     has_run = False
 
     def __init__(
@@ -84,7 +85,7 @@ class Derivative:
         if self.has_run:
             raise BackwardError("this vjp was called with retain=False, so it has freed its pass")
         *slots, penalty = self.results
-        seeds = seeds_for(dy, slots, self.outputs)
+        seeds = seeds_for(dy, slots, self.outputs, refused=self.sparse_outputs)
         if penalty is not None and dpenalty is not None:
             seeds.append((penalty, seed_for(penalty, dpenalty, "dpenalty")))
         self.has_run = not retain

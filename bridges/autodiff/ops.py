@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bridges.arrays.dtypes import FLOAT32, DType, is_differentiable
+from bridges.arrays.crossing import from_host
+from bridges.arrays.dtypes import common_dtype
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray, alias
 from bridges.autodiff.tape import Gradients, Pullback, Record, Tape
-from bridges.autodiff.values import Slot, Value, from_host, zeros
+from bridges.autodiff.values import Slot, Value, zeros
 from bridges.errors import ArgumentError
 
 _Map = Callable[[list[Array]], list[Array]]
@@ -58,17 +59,10 @@ def _linear(tape: Tape | None, inputs: list[Value], forward: _Map, transpose: _M
     return outputs
 
 
-def _common_dtype(dtypes: set[DType]) -> DType:
-    dtypes = set(filter(is_differentiable, dtypes)) or dtypes
-    if len(dtypes) == 1:
-        return dtypes.pop()
-    return np.result_type(*(FLOAT32 if dtype.name == "bfloat16" else dtype for dtype in dtypes))
-
-
 def _together(values: Sequence[Value]) -> list[Value]:
     """The values in the place of the first, and in one dtype."""
     arrays, device = values[0].arrays, values[0].device
-    dtype = arrays.narrowed(_common_dtype({value.dtype for value in values}))
+    dtype = arrays.narrowed(common_dtype({value.dtype for value in values}))
     return [value.moved(arrays, device, dtype) for value in values]
 
 

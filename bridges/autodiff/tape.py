@@ -49,6 +49,10 @@ class Pullback:
     def check(self) -> None:
         """Raise `BackwardError` if the weights have changed, so that the gradient is lost."""
 
+    def reaches(self, output: int) -> bool:
+        """Tell whether the output leaf at this index may depend on a source."""
+        return True
+
     def is_fresh(self, gradient: Array) -> bool:
         """Whether nothing else holds the memory of a gradient that the last call returned."""
         return self.gave_new

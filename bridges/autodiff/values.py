@@ -5,8 +5,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from bridges.arrays.crossing import cross, is_read_only
 from bridges.arrays.dtypes import STANDARD, DType, is_differentiable, is_numeric
 from bridges.arrays.framework import Array, Arrays
@@ -184,14 +182,6 @@ def as_value(leaf: Any) -> Any:
 def as_traced_value(leaf: Any, arrays: TracedArrays) -> Any:
     """Return a host's array as a `Value` that keeps its history. Anything else passes through."""
     return Value(leaf, arrays, borrowed=arrays.mutable) if arrays.is_dense(leaf) else leaf
-
-
-def from_host(values: Any, arrays: Arrays, device: str) -> Array:
-    """Make an array of our own, such as an index. It is none of the user's crossings, and is not logged."""
-    values = np.asarray(values)
-    host = allocate(values.shape, arrays.narrowed(values.dtype))
-    host[...] = values
-    return arrays.share(host) if device == "cpu" else arrays.upload(host, device)
 
 
 def zeros(arrays: Arrays, shape: tuple[int, ...], dtype: DType, device: str) -> Array:

@@ -12,6 +12,7 @@ from bridges.autodiff.traced import TracedArrays
 from bridges.autodiff.values import Slot, Value
 from bridges.autodiff.weights import Weight
 from bridges.errors import BridgesError
+from bridges.models import special
 from bridges.models.calls import Call
 
 
@@ -53,6 +54,7 @@ class Pass:
         caller: The framework of the first array argument.
         padded: Whether masks mark padding that `with_padded` has added.
         path: The names of the enclosing stages, each with a dot after it.
+        without_gradient: Sparse outputs of stages, through which a gradient would have to pass, but cannot.
         home: The framework and device of the first array argument.
         outputs: The output leaves, with arrays as `Value`s, and `structure` is their nesting.
     """
@@ -82,6 +84,7 @@ class Pass:
         self.training, self.tape = training, tape
         self.values: dict[Weight, Array] = {}
         self.penalties: list[Value] = []
+        self.without_gradient: list[object] = []
         self.regularized: set[Hashable] = set()
 
     def but(self, **changes: Any) -> "Pass":
@@ -102,6 +105,8 @@ class Pass:
                     leaf = leaf.give(*place)
                     if mask is not None and hasattr(leaf, "__dict__"):
                         leaf._keras_mask = mask.give(*place)
+                elif self.home is not None:
+                    leaf = special.deliver(leaf, *self.home)
                 leaves.append(leaf)
         except BridgesError as error:
             error.locate(trees.path(self.structure, len(leaves), "y"))

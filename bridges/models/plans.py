@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 from bridges.arrays import trees
 from bridges.arrays.dtypes import is_differentiable
 from bridges.arrays.framework import Array
-from bridges.arrays.registry import arrays_of
 from bridges.autodiff import ops
 from bridges.autodiff.derivatives import Derivative
 from bridges.autodiff.values import Slot, Value, as_value
@@ -21,6 +20,7 @@ from bridges.models.calls import CannotBatch
 from bridges.models.fitting import WeightList
 from bridges.models.passes import Pass
 from bridges.models.seeds import seeds_from
+from bridges.models.special import home_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -126,8 +126,8 @@ class Plan:
                     sources[index] = value.slot = value.slot or Slot(value)
                 if (mask := getattr(leaf, "_keras_mask", None)) is not None:
                     value.mask = as_value(mask)
-            elif run.home is None and (arrays := arrays_of(leaf)) and not arrays.is_holder:
-                run.home = arrays, arrays.home("cpu")
+            elif run.home is None:
+                run.home = home_of(leaf)
         run.caller = run.home and run.home[0]
         packed = inputs.unflatten(leaves)
         args, kwargs = (
@@ -148,6 +148,9 @@ class Plan:
                 is_float = type(leaf) is Value and is_differentiable(leaf.dtype)
                 results.append(leaf.slot or Slot(leaf) if is_float else None)  # type: ignore[union-attr]
             derivative = run.derivative = Derivative(run.tape, sources, results)
+            if run.without_gradient:
+                lost = set(map(id, run.without_gradient))
+                derivative.sparse_outputs = [index for index, y in enumerate(run.outputs) if id(y) in lost]
             derivative.inputs, derivative.outputs, derivative.penalty_value = (
                 inputs,
                 run.structure,

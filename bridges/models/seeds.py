@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
+from bridges.arrays.crossing import from_host
 from bridges.arrays.registry import arrays_pieces, loaded_frameworks
-from bridges.autodiff.values import from_host
 from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError
 

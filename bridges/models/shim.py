@@ -13,12 +13,13 @@ from bridges.arrays.devices import choose_device
 from bridges.arrays.dtypes import FLOAT32, FLOAT64, is_differentiable
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
-from bridges.arrays.registry import arrays_of, frameworks_of, resolve
+from bridges.arrays.registry import arrays_of, frameworks_of
+from bridges.autodiff.cotangents import NO_SPARSE_GRADIENT
 from bridges.autodiff.tape import Record
 from bridges.autodiff.values import Slot, Value, as_traced_value, as_value
 from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationError
-from bridges.models import generators, seeds
+from bridges.models import generators, seeds, special
 from bridges.models.arguments import barred_leaves, leaf_path, parse_no_grad
 from bridges.models.calls import Call, CannotBatch, Result
 from bridges.models.guest import Guest, Inputs, Mode, owner_of
@@ -115,12 +116,6 @@ class Shim(Stage):
 
     def forget_traces(self) -> None:
         """Drop whatever was compiled for the guest."""
-
-    def adopt(self, leaf: Any, arrays: Arrays) -> Any:
-        """An array that cannot cross. Only its own framework's model can take it."""
-        if arrays is self.arrays and arrays.is_special(leaf):
-            return leaf
-        return Value(*resolve(leaf, arrays)).to(self.arrays, "cpu")
 
     def random_state(self) -> dict[str, HostArray]:
         """The state of the global generators that the guest draws from."""
@@ -259,7 +254,7 @@ class Shim(Stage):
             run.values.update(zip(carried, map(own.__getitem__, carried)))
         run.regularized.update(mode.regularizers)
 
-        outputs = self._publish(run, label, result, sources, wanted)
+        outputs = self._publish(run, label, result, sources, wanted, leaves)
         if run.observer is not None:
             run.observer.guest(label, self, values, call, outputs)
         y, penalty, masks = result.structure.unflatten(outputs)
@@ -299,12 +294,32 @@ class Shim(Stage):
                     keeps = guards and run.tape is not None
                     leaf = leaf.lend(run.traced or self.arrays, device, dtype, guards and writes, keeps)
                 elif (arrays := arrays_of(leaf)) is not None:
-                    leaf = leaf if run.traced else self.adopt(leaf, arrays)
+                    leaf = (
+                        leaf
+                        if run.traced
+                        else self._admit_special(run, leaf, arrays, weights, device, len(values) == 1)
+                    )
                 leaves.append(leaf)
         except BridgesError as error:
             error.locate(leaf_path(structure, len(leaves)))
             raise
         return leaves
+
+    def _admit_special(
+        self,
+        run: Pass,
+        leaf: object,
+        arrays: Arrays,
+        weights: Mapping[str, Weight],
+        device: str,
+        is_lone: bool,
+    ) -> object:
+        """Return an array that is no `Value`, such as a sparse one or text, as the guest's framework takes it."""
+        if any(leaf is lost for lost in run.without_gradient):
+            raise UnsupportedOperationError(NO_SPARSE_GRADIENT)
+        is_guarded = not self.trusting and (run.tape is not None or self.guest.writes_inputs())
+        why = "the stage may keep it or write to it" if is_guarded else None
+        return special.admit(leaf, arrays, self.arrays, device, self._narrows(weights), why, is_lone)
 
     def _narrows(self, weights: Mapping[str, Weight]) -> bool:
         dtypes = {weight.dtype for weight in weights.values() if weight.is_parameter}
@@ -340,7 +355,13 @@ class Shim(Stage):
         return result
 
     def _publish(
-        self, run: Pass, label: str, result: Result, sources: list[Any], wanted: list[Weight]
+        self,
+        run: Pass,
+        label: str,
+        result: Result,
+        sources: list[Any],
+        wanted: list[Weight],
+        inputs: list[Any],
     ) -> list[Any]:
         """Put the call on the tape, and return its output leaves with arrays as `Value`s."""
         leaves, _, pullback, fresh = result
@@ -362,6 +383,10 @@ class Shim(Stage):
             for leaf in leaves:
                 if type(leaf) is Value and leaf.arrays is pullback.arrays and is_differentiable(leaf.dtype):
                     leaf.slot = Slot(leaf)
+                elif leaf is not None and special.holds_floats(leaf):
+                    is_passed_on = any(leaf is given for given in inputs)
+                    if not is_passed_on and (result.pullback or pullback).reaches(len(slots)):
+                        run.without_gradient.append(leaf)
                 slots.append(leaf.slot if type(leaf) is Value else None)
             if run.stand_ins:
                 run.tape.append(

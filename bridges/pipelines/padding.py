@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridges.arrays import trees
+from bridges.arrays.crossing import from_host
 from bridges.arrays.memory import HostArray
 from bridges.arrays.sequences import mask_of
 from bridges.autodiff import ops
-from bridges.autodiff.values import Value, from_host
+from bridges.autodiff.values import Value
 from bridges.errors import ArgumentError
 from bridges.models.model import Args, Kwargs, Model
 from bridges.models.passes import Pass

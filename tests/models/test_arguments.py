@@ -152,8 +152,8 @@ def test_only_the_copies_that_safety_needs_are_made():
 
 def test_inputs_that_cannot_cross_are_named():
     model = wrap(lambda batch: batch, "torch")
-    with pytest.raises(br.UnsupportedArrayError, match=r"args\[0\]\['text'\]: .*strings"):
-        model({"x": A, "text": np.array(["a"])})
+    with pytest.raises(br.UnsupportedArrayError, match=r"args\[0\]\['when'\]: .*datetime"):
+        model({"x": A, "when": np.array([1], "datetime64[s]")})
     with pytest.raises(br.UnsupportedArrayError, match="masked"):
         model(np.ma.array(A))
 

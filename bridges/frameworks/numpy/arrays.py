@@ -42,7 +42,7 @@ class NumpyArrays(Arrays):
 
     def take_apart(self, x: object) -> Parts | None:
         if isinstance(x, np.ndarray):
-            return Text(self.plain(x)) if is_text(x) else None
+            return Text(lambda: self.plain(x)) if is_text(x) else None
         return sparse.take_apart(x) if sparse.is_sparse(type(x)) else None
 
     def from_sparse(self, parts: SparseParts) -> Array:

@@ -123,7 +123,7 @@ class TensorFlowArrays(Arrays):
         if isinstance(x, tf.RaggedTensor):
             return RaggedParts(x.values, x.row_lengths())
         if isinstance(x, tf.Tensor | tf.Variable) and x.dtype == tf.string:
-            return Text(_decoded(np.asarray(self._read(x).numpy(), object)))
+            return Text(lambda: _decoded(np.asarray(self._read(x).numpy(), object)))
         return None
 
     def register_container(self, cls: type) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bridges.arrays.crossing import from_host
 from bridges.arrays.framework import Array, Arrays
-from bridges.autodiff.values import from_host
 from bridges.autodiff.weights import Weight
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name
 from bridges.frameworks.tensorflow.functions import Graph

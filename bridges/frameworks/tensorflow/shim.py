@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.framework import Array
 from bridges.autodiff.tape import Pullback
 from bridges.autodiff.weights import Weight
 from bridges.errors import BackwardError, UnsupportedOperationError
@@ -47,13 +46,6 @@ class TensorFlowShim(Shim):
     def forget_traces(self) -> None:
         self._finder = TraceFinder(self.guest, is_promised=self.compile is True)
         self.traces = self._finder.traces
-
-    def adopt(self, leaf: Any, arrays: Arrays) -> Any:
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "USTO":
-            texts = leaf.ravel().tolist()
-            if all(isinstance(text, str | bytes) for text in texts):
-                return tf.constant(texts, tf.string, leaf.shape)
-        return super().adopt(leaf, arrays)
 
     def device(self, weights: Mapping[str, Weight]) -> str | None:
         return self.pinned_device or super().device(weights)

@@ -66,6 +66,9 @@ class TorchPullback(Pullback):
         self.is_stock, self.reaches_further = is_stock, reaches_further
         self.versions = [*map(VERSION, watched), *map(_ADDRESS, watched)]
 
+    def reaches(self, output: int) -> bool:
+        return self.edges[output] is not None
+
     def check(self) -> None:
         if [*map(VERSION, self.watched), *map(_ADDRESS, self.watched)] != self.versions:
             raise stale_pass()
