@@ -6,8 +6,13 @@ import numpy as np
 import pytest
 
 import bridges as br
+from bridges.autodiff.traced import TracedArrays
 from bridges.frameworks import nonpublic
 from bridges.frameworks.tensorflow import internals
+from bridges.hosts.direct import call_directly
+from bridges.hosts.steps import Forward, split_call
+from bridges.hosts.transforms import Batched, Gradient
+from bridges.models.plans import Signature
 from bridges.testing import assert_trees_close
 from tests.guests import BACKEND, build, data
 from tests.native import need
@@ -315,3 +320,82 @@ def test_graphs_run_without_the_quick_call(monkeypatch):
     monkeypatch.setattr(internals, "ANONYMOUS_NAME", "tensorflow:gone")
     with pytest.raises(br.UnsupportedOperationError, match="on other weights needs tensorflow:gone"):
         br.wrap(Squashed()).apply((X,), state={})
+
+
+class HostArrays(TracedArrays):
+    def is_dense(self, leaf):
+        return isinstance(leaf, tf.Tensor)
+
+    def device(self, x):
+        return "cpu"
+
+    def stop_gradient(self, x):
+        return tf.stop_gradient(x)
+
+
+@pytest.mark.parametrize("host", [lambda function: function, tf.function], ids=["tape", "graph"])
+def test_a_module_runs_on_a_hosts_own_tensors(host):
+    model = br.wrap(module := Squashed())
+    weights = model.weights()
+
+    @host
+    @tf.autograph.experimental.do_not_convert
+    def step(x, w, calls):
+        values = {weights["w"]: w, weights["calls"]: calls}
+        with tf.GradientTape() as tape:
+            tape.watch(w)
+            y, _ = call_directly(
+                model, HostArrays(model.arrays), None, (x,), {}, training=True, values=values
+            )
+        return y, values[weights["calls"]], tape.gradient(y, w)
+
+    expected = np.sin(6 * X), 2, (2 * X * np.cos(6 * X)).sum()
+    assert_trees_close(step(*map(tf.constant, (X, 3.0, 1.0))), expected)
+    assert (module.w, module.calls) == (0.5, 0)
+
+
+def check_batch(model, x, per_example):
+    """Compare one batched call, and its first and second gradients, with a call for each example."""
+    params, state = model.parameters(), model.state()
+    forward = Forward(model, split_call((x[0],), {})[0], list(params), list(state), training=True)
+    rest = [*br.to_numpy([*params.values(), *state.values()]), np.zeros(2, "int32")]
+    wanted = (True, *[per_example] * len(params), *[False] * (len(state) + 1))
+
+    def run(step, arrays):
+        results = step.evaluate(arrays, (False,) * len(arrays)).results
+        return [None if y is None else br.to_numpy(getattr(y, "array", y)) for y in results]
+
+    y, *others = run(forward, [x[0], *rest])
+    given = [data(*y.shape), *[None] * len(others)]
+    first = Gradient(forward, wanted)
+    second = Gradient(first, wanted + (False,) * len(given))
+    for step, more in ((forward, []), (first, given), (second, [*given, x[0], *[None] * len(rest)])):
+        rows = zip(*(run(step, [row, *rest, *more]) for row in x))
+        batched = Batched(step, len(x), (True, *[False] * len(rest + more)))
+        expected = [None if row[0] is None else np.stack(row) for row in rows]
+        assert_trees_close(run(batched, [x, *rest, *more]), expected, atol=1e-3)
+    assert forward.plan.batches
+
+
+@pytest.mark.parametrize("name", ["keras-sequential", "tf-module"])
+def test_a_batch_is_one_call(name):
+    is_keras = name.startswith("keras")
+    check_batch(build(name, noisy=is_keras).model, data(3, 6, 4), is_keras)
+
+
+def test_a_trial_leaves_no_trace():
+    class Centred(tf.Module):
+        def __init__(self):
+            self.mean, self.calls = None, tf.Variable(0)
+
+        def __call__(self, x):
+            self.calls.assign_add(1)
+            self.mean = tf.reduce_mean(x, 0) if self.mean is None else self.mean
+            return x - self.mean
+
+    ones = np.ones((3, 3), "float32")
+    for raw, options in ((module := Centred(), {}), (tf.linalg.inv, {"framework": "tensorflow"})):
+        model = br.wrap(raw, **options)
+        done = model.plan(Signature(False))((), (), None, (ones,), {}, is_trial=True)
+        assert done.outputs[0].shape == (3, 3)
+    assert (module.mean, module.calls) == (None, 0)

@@ -16,7 +16,7 @@ from bridges.errors import NotAModelError
 from bridges.frameworks.keras import internals, weights
 from bridges.frameworks.keras.layers import LayerGuest
 from bridges.frameworks.keras.scopes import CallScope, mixed_precision
-from bridges.models.guest import Guest, Inputs, Mode, Outputs
+from bridges.models.guest import Guest, Inputs, Mode, Outputs, owner_of
 
 
 class KerasGuest(LayerGuest):
@@ -145,7 +145,7 @@ class KerasGuest(LayerGuest):
 
 
 def guest_for(model: Any, arrays: Arrays) -> Guest | None:
-    if not isinstance(getattr(model, "__self__", model), keras.Layer):
+    if not isinstance(owner_of(model), keras.Layer):
         return None
     if arrays.name != keras.backend.backend():
         raise NotAModelError(

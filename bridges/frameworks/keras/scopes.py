@@ -27,6 +27,9 @@ class CallScope(keras.StatelessScope):
     def get_current_value(self, variable: Any) -> Array:
         if id(variable) in self.values:
             return self.values[id(variable)]
+        outer = self.original_scope and self.original_scope.get_current_value(variable)
+        if outer is not None:
+            return outer
         if internals.own_value(variable) is None:
             with self._outside():  # Leaving a scope gives their values to the variables made in it.
                 pass

@@ -10,8 +10,7 @@ from bridges.frameworks.tensorflow import internals
 from bridges.frameworks.tensorflow.flat import FlatGuest
 from bridges.frameworks.tensorflow.guests import ModuleGuest, loaded_keras
 from bridges.frameworks.tensorflow.tracing import Trace
-from bridges.models import calls
-from bridges.models.calls import Call
+from bridges.models.calls import Call, CannotBatch
 from bridges.models.traces import TraceCache, call_key, common_shape, remembered
 from bridges.models.tracing.watcher import Promise, Watcher
 
@@ -92,13 +91,13 @@ class TraceFinder:
         passed = self._passed(call)
         key = call_key(call, positions, (details, shapes, call.batch, call.mapped, tuple(passed)))
         if key is None or (call.mapped and not passed):
-            raise calls.CannotBatch
+            raise CannotBatch
         trace = self._find(key, call, positions, shapes)
         if trace is None or trace.written or trace.writes_elsewhere or trace.draws_globally:
-            raise calls.CannotBatch
+            raise CannotBatch
         # `tf.custom_gradient` differentiates by the variables that a function reads, but by no other tensor.
         if "IdentityN" in trace.operations and any(weight.is_parameter for weight in passed):
-            raise calls.CannotBatch
+            raise CannotBatch
         return trace, key
 
 

@@ -10,16 +10,14 @@ from bridges.autodiff.tape import Pullback
 from bridges.autodiff.weights import Weight
 from bridges.errors import BackwardError, UnsupportedOperationError
 from bridges.frameworks.keras.layers import LayerGuest
-from bridges.frameworks.tensorflow import eager, internals
+from bridges.frameworks.tensorflow import direct, eager, internals
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name, gpu_count
 from bridges.frameworks.tensorflow.finder import TraceFinder
 from bridges.frameworks.tensorflow.guests import ModuleGuest
 from bridges.frameworks.tensorflow.pullbacks import TracedPullback
 from bridges.frameworks.tensorflow.tracing import Trace
-from bridges.models import calls
-from bridges.models.calls import Call, Result
-from bridges.models.guest import Guest
-from bridges.models.locks import lock_of
+from bridges.models.calls import Call, CannotBatch, Result
+from bridges.models.guest import Guest, owner_of
 from bridges.models.shim import Shim
 from bridges.models.traces import same_results
 
@@ -36,8 +34,7 @@ class TensorFlowShim(Shim):
     isolates = batches = True
 
     def guest_for(self, model: Any) -> Guest:
-        owner = getattr(model, "__self__", model)
-        if any(base.__module__.startswith("tf_keras.") for base in type(owner).__mro__):
+        if any(base.__module__.startswith("tf_keras.") for base in type(owner_of(model)).__mro__):
             from bridges.frameworks.tensorflow.legacy import LegacyKerasGuest
 
             return LegacyKerasGuest(model)
@@ -54,6 +51,8 @@ class TensorFlowShim(Shim):
         """A variable cannot leave its device. The computation moves, and reads it from there."""
 
     def execute(self, call: Call) -> Result | None:
+        if call.is_direct:
+            return direct.run(self.guest, call)
         if not gpu_count():
             return self._execute(call)
         with tf.device(device_name(call.device)):
@@ -70,6 +69,8 @@ class TensorFlowShim(Shim):
                 self.eager_reason = traces.eager_reason
             if traces.count != count and len(guest.weights()) > len(known):
                 return None
+        if trace is None and call.batch is not None:
+            raise CannotBatch
         if call.is_trial:
             return self._try_out(call, trace)
         if trace is not None:
@@ -77,9 +78,8 @@ class TensorFlowShim(Shim):
             if guest.takes_values or not known:
                 return self._run_graph(trace, arguments, call)
             # An eager call on other weights would put them into the variables that this graph reads.
-            return lock_of(guest.owner).running.run("graphs", lambda: self._run_graph(trace, arguments, call))
-        if call.batch is not None:
-            raise calls.CannotBatch
+            self.lock.is_run_in_place = True
+            return self.lock.running.run("graphs", lambda: self._run_graph(trace, arguments, call))
         try:
             result = self._run_eagerly(call, _must_repeat(call))
         except Exception:
@@ -100,9 +100,6 @@ class TensorFlowShim(Shim):
             values = dict(values)
             arguments += map(values.pop, trace.flat.passed)
         leaves, state, results = trace.run(arguments, values)
-        if call.batch is not None:
-            unchanged = (w for w in call.values if not (w.is_parameter or w in call.mapped or w in state))
-            state |= {w: tf.broadcast_to(call.values[w], (call.batch, *w.shape)) for w in unchanged}
         if state:
             call.values.update({weight: value for weight, value in state.items() if not weight.is_parameter})
         if not trace.flat.sources:
@@ -135,8 +132,11 @@ class TensorFlowShim(Shim):
             pairs = zip(trace.outputs, trace.flat.constants)
             leaves = [constant if y is None else tf.zeros(y.shape, y.dtype) for y, constant in pairs]
             return Result(leaves, trace.flat.structure)
+        if call.batch is not None:
+            raise CannotBatch
         own = {weight: weight.read() for weight in self.guest.known_weights.values()}
-        return self._run_eagerly(call._replace(values=own | call.values, tracked=[], weights=[]))
+        trial = call._replace(values=own | call.values, tracked=[], weights=[])
+        return self.traces.rehearse(call, lambda: self._run_eagerly(trial))
 
 
 def _must_repeat(call: Call) -> bool:

@@ -13,20 +13,20 @@ from bridges.frameworks.tensorflow import internals
 from bridges.frameworks.tensorflow.functions import Graph
 
 
+def new_handle(variable: tf.Variable, value: Array) -> Array:
+    """Return the handle of a new stand-in for `variable`."""
+    name = internals.anonymous_name()
+    with tf.device(variable.device):
+        handle = tf.raw_ops.VarHandleOp(dtype=variable.dtype, shape=variable.shape, shared_name=name)
+        with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
+            return tf.identity(handle)
+
+
 def maker(weights: Sequence[Weight]) -> Graph:
     """Build the graph that takes a value for each weight, and returns the handles of new stand-ins."""
-    variables, name = [weight.holder for weight in weights], internals.anonymous_name()
-
-    def make(*values: Array) -> list[Array]:
-        handles = []
-        for variable, value in zip(variables, values):
-            with tf.device(variable.device):
-                handle = tf.raw_ops.VarHandleOp(dtype=variable.dtype, shape=variable.shape, shared_name=name)
-                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-            handles.append(handle)
-        return handles
-
-    return Graph(make, [tf.TensorSpec(v.shape, v.dtype) for v in variables], only_moves=True)
+    variables = [weight.holder for weight in weights]
+    specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables]
+    return Graph(lambda *values: list(map(new_handle, variables, values)), specs, only_moves=True)
 
 
 def reader(weights: Sequence[Weight]) -> Graph:
