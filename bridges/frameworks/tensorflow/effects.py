@@ -10,6 +10,7 @@ from bridges.frameworks.tensorflow import internals
 _GLOBAL_DRAWS = ("Random", "TruncatedNormal", "Multinomial", "ParameterizedTruncatedNormal")
 _SEEDED_DRAWS = ("Stateless", "Stateful", "Rng")
 _NO_DRAWS = ("StatelessIf", "StatelessWhile", "StatelessCase", "StatefulPartitionedCall")
+_WRITES = ("Assign", "Resource", "Rng", "Stateful", "Destroy", "EagerPyFunc")
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity")
 
 
@@ -18,6 +19,11 @@ def operation_types(graph: tf.Graph) -> set[str]:
     definition = graph.as_graph_def()
     bodies = (definition.node, *(function.node_def for function in definition.library.function))
     return {node.op for body in bodies for node in body}
+
+
+def may_write(types: Iterable[str]) -> bool:
+    """Whether any operation of these types can write to a variable."""
+    return any(name.startswith(_WRITES) and name not in (*_READS, *_NO_DRAWS) for name in types)
 
 
 def written_variables(graph: Any) -> list[tf.Variable]:

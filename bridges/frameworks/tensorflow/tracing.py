@@ -80,7 +80,6 @@ class Trace:
     """
 
     seeding: Hashable = None
-    _nbytes: int | None = None
 
     def __init__(
         self, flat: FlatGuest, call: Call, specs: list[tf.TensorSpec], watcher: Watcher | Promise
@@ -94,10 +93,12 @@ class Trace:
         self._substitutions: dict[tuple[Weight, ...], standins.Substitution] = {}
         self.forward = watcher.run(lambda: Graph(self._trace_forward, specs))
         graph = self.forward.concrete.graph
-        written = {id(variable): variable for variable in effects.written_variables(graph)}
+        self.operations = effects.operation_types(graph)
+        # The loops of a vectorised graph do not say which variables they only read.
+        variables = effects.written_variables(graph) if effects.may_write(self.operations) else []
+        written = {id(variable): variable for variable in variables}
         self.written = [weight for weight in self.weights if written.pop(id(weight.holder), None) is not None]
         self.writes_elsewhere = bool(written)
-        self.operations = effects.operation_types(graph)
         moves_other_generator = any(map(effects.may_be_generator, written.values()))
         self.draws_globally = effects.draws_globally(self.operations, moves_other_generator)
         self._make_standins = standins.maker(self._reread) if self._reread else None
@@ -171,12 +172,7 @@ class Trace:
     def nbytes(self, results: Sequence[Array]) -> int:
         """Estimate the memory that one run's results hold, apart from what they share with variables."""
         own = itertools.compress(results, self._are_activations)
-        if self._nbytes is None:
-            nbytes = sum(x.shape.num_elements() * x.dtype.size for x in own)
-            if not all(spec.shape.is_fully_defined() for spec in self.specs):
-                return int(nbytes)
-            self._nbytes = nbytes
-        return int(self._nbytes)
+        return int(sum(x.shape.num_elements() * x.dtype.size for x in own))
 
     def pull(self, results: Sequence[Array], cotangents: Gradients, wanted: Flags) -> Gradients:
         """Run the backward function on the results of one run of the forward function."""
