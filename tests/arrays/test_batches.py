@@ -159,6 +159,7 @@ def test_ragged_arrays_of_several_levels_and_of_text():
     assert [[part.tolist() for part in row] for row in br.to_torch(x).to_list()] == x.to_list()
     assert br.to_tensorflow(br.to_torch(x)).to_list() == x.to_list()
     assert br.to_torch([tf.strings.split(["a b", "c"])])[0].to_list() == [["a", "b"], ["c"]]
+    assert br.to_torch([tf.strings.split(["a b", "c"]).to_sparse()]) == [[["a", "b"], ["c", ""]]]
 
 
 @pytest.mark.parametrize("target", ["tensorflow", "torch"])

@@ -117,14 +117,24 @@ class TensorFlowArrays(Arrays):
         return tensor if isinstance(x, tf.Tensor) else self.mark_variable(tensor)
 
     def take_apart(self, x: Any) -> Parts | None:
+        if isinstance(x, tf.SparseTensor) and x.dtype == tf.string:  # No other framework has sparse text.
+            return Text(lambda: self._strings(tf.sparse.to_dense(tf.sparse.reorder(x))))
         if isinstance(x, tf.SparseTensor):
             shape = tuple(self.plain(x.dense_shape).numpy().tolist())
             return SparseParts("coo", shape, x.values, (x.indices,))
         if isinstance(x, tf.RaggedTensor):
             return RaggedParts(x.values, x.row_lengths())
         if isinstance(x, tf.Tensor | tf.Variable) and x.dtype == tf.string:
-            return Text(lambda: _decoded(np.asarray(self._read(x).numpy(), object)))
+            return Text(lambda: self._strings(x))
         return None
+
+    def _strings(self, x: tf.Tensor) -> HostArray:
+        """Return TensorFlow's bytes as `str`, unless they are no text, as the contents of an image file are not."""
+        strings = np.asarray(self._read(x).numpy(), object)
+        try:
+            return np.array([item.decode() for item in strings.flat], object).reshape(strings.shape)
+        except UnicodeDecodeError:
+            return strings
 
     def register_container(self, cls: type) -> None:
         if issubclass(cls, tf.RaggedTensor):
@@ -243,14 +253,6 @@ class TensorFlowArrays(Arrays):
 
     def take(self, x: Array, rows: Array) -> Array:
         return tf.gather(x, rows)
-
-
-def _decoded(strings: HostArray) -> HostArray:
-    """Return TensorFlow's bytes as `str`, unless they are no text, as the contents of an image file are not."""
-    try:
-        return np.array([item.decode() for item in strings.flat], object).reshape(strings.shape)
-    except UnicodeDecodeError:
-        return strings
 
 
 ARRAYS = TensorFlowArrays()
