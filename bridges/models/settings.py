@@ -1,44 +1,25 @@
 """Finds the parts of a model, and notices when the user changes them."""
 
 import functools
-import operator
 import threading
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from itertools import chain
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 from bridges.arrays.registry import arrays_of
-from bridges.models.tracing import places as _places
-from bridges.models.tracing.origins import Origin, origin_of
+from bridges.models.tracing.origins import Origin, is_plain_namespace, origin_of
 from bridges.models.tracing.places import (
     CONTAINERS,
     PLAIN,
     Attributes,
     Items,
     Place,
+    Snapshot,
     are_plain,
     storage_of,
 )
 
 _refreshing = threading.RLock()
-
-
-class Snapshot:
-    """Tells, in a few nanoseconds an item, whether some live collections still hold the same objects."""
-
-    def __init__(self, views: list[Iterable[Any]]) -> None:
-        # The lists in which libraries track their layers have slow iterators of their own.
-        self.lists = [view for view in views if issubclass(type(view), list)]
-        self.others = [view for view in views if not issubclass(type(view), list | tuple)]
-        self.items = self._take()
-
-    def _take(self) -> list[Any]:
-        return list(chain.from_iterable(chain(self.others, map(list.__iter__, self.lists))))  # type: ignore[arg-type]
-
-    def changed(self) -> bool:
-        now = self._take()
-        return len(now) != len(self.items) or any(map(operator.is_not, now, self.items))
 
 
 class Settings:
@@ -86,7 +67,7 @@ class Settings:
             for name, child in reversed(self._open(node, places)):
                 pending.append((f"{path}.{name}" if path and name else path or name, child))
         self.found, self.places = found, places
-        self._snapshot = _places.Snapshot(list(places.values()))
+        self._snapshot = Snapshot(list(places.values()))
 
     def _open(self, node: Any, places: dict[Hashable, Place]) -> list[tuple[str, Any]]:
         """Return the named children of `node`, and add the place that holds them to `places`."""
@@ -112,6 +93,6 @@ class Settings:
 
 
 def _is_users(node: object) -> bool:
-    if type(node).__name__ in ("SimpleNamespace", "Namespace"):
+    if is_plain_namespace(type(node)):
         return True
     return arrays_of(node) is None and origin_of(type(node).__module__, "numpy") is Origin.USER

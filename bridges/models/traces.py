@@ -178,7 +178,7 @@ def remembered(cache: dict[Any, _Trace], key: Hashable, make: Callable[[], _Trac
 def static_key(leaf: Any) -> Hashable | None:
     """Return what a trace may take for granted about an argument, or None if it may change unseen."""
     if isinstance(leaf, float | complex):
-        return type(leaf), repr(leaf)  # As numbers, 0.0 equals -0.0, and NaN does not equal itself.
+        return repr(leaf), type(leaf).__name__  # As numbers, 0.0 equals -0.0, and NaN does not equal itself.
     if isinstance(leaf, (*PLAIN, enum.Enum, type, np.dtype, range, types.BuiltinFunctionType)):
         return type(leaf), leaf
     if isinstance(leaf, types.FunctionType) and not leaf.__closure__:

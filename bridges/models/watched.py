@@ -25,7 +25,6 @@ class WatchedGuest(Guest):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.owner = getattr(model, "__self__", model)
         self.settings = Settings(model, self.is_part, self.ignored, self.named_parts)
         self._revision = -1
         self.known_weights: dict[str, Weight] = {}

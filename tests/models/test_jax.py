@@ -1,11 +1,13 @@
 import dataclasses
 import gc
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import bridges as br
+from bridges.models.plans import Signature
 from bridges.testing import assert_trees_close
 from tests.guests import build, data, jax_gradients
 from tests.native import need
@@ -295,3 +297,42 @@ def test_nnx_still_has_the_private_attributes_that_we_read():
     assert getattr(linear.kernel, internals.NNX_VALUE) is linear.kernel.get_raw_value()
     assert isinstance(getattr(linear.kernel, internals.NNX_METADATA), dict)
     assert vars(linear).keys() >= set(internals.NNX_BOOK_KEEPING)
+
+
+@pytest.mark.parametrize("name", ["jax-function", "flax-nnx"])
+def test_a_batch_of_calls_is_one_compiled_call(name):
+    model, xs = build(name).model, np.stack([X, 2 * X, 3 * X])
+    expected, dxs = zip(*((y, backward(DY)) for y, backward in map(model.forward, xs)))
+    plan = model.plan(Signature(training=False, records=True, is_hosted=True, state=()))
+    done = plan((), (), None, (xs,), {}, batch=3)
+    dx, gradients = done.derivative.vjp(np.stack([DY] * 3))
+    assert plan.batches
+    assert_trees_close((done.outputs[0].array, dx), (np.stack(expected), np.stack(dxs)))
+    by_name = {key: gradients[key] for key in model.gradients()}
+    assert_trees_close(by_name, model.gradients())
+
+
+@pytest.mark.parametrize("needs_values", [False, True])
+def test_a_trial_leaves_no_trace(needs_values):
+    calls = []
+
+    def function(x, state):
+        calls.append(np.random.rand() + random.random())
+        return x[: int(x[0, 0]) + 1 if needs_values else 2], state + 1
+
+    model = br.wrap(function, framework="jax", state=np.float32(0))
+    np.random.seed(0), random.seed(0)
+    done = model.plan(Signature(training=True))((), (), None, (np.ones_like(X),), {}, is_trial=True)
+    assert (done.outputs[0].shape, calls, model.state()) == ((2, 4), [], {"state": 0})
+    assert (np.random.rand(), random.random()) == (np.random.RandomState(0).rand(), random.Random(0).random())
+
+
+def test_a_second_derivative_belongs_to_its_own_forward_pass():
+    power = 3
+    model = br.wrap(lambda x: (x**power).sum(), framework="jax")
+    torch = need("torch")
+    x = torch.tensor(X, requires_grad=True)
+    y = br.as_torch(model)(x)
+    power = 5
+    [slope] = torch.autograd.grad(y, x, create_graph=True)
+    assert_trees_close(torch.autograd.grad(slope.sum(), x)[0], 6 * X)

@@ -98,6 +98,11 @@ def a_name_that_appears_later():
     return lambda: getattr(module, "scale", 1.0), lambda: setattr(module, "scale", 5.0)
 
 
+def a_namespace_read_as_a_dict():
+    config = argparse.Namespace(scale=1.0)
+    return lambda: sum(vars(config).values()), lambda: setattr(config, "scale", 5.0)
+
+
 def an_import_inside_the_function():
     def read():
         from tests.models import test_tracing
@@ -135,7 +140,7 @@ def a_torch_tensor():
 
 def the_environment():
     os.environ.pop("BRIDGES_TEST_SCALE", None)
-    return lambda: float(os.getenv("BRIDGES_TEST_SCALE", "1")), lambda: os.environ.update(
+    return lambda: float(os.environ.get("BRIDGES_TEST_SCALE", "1")), lambda: os.environ.update(
         BRIDGES_TEST_SCALE="5"
     )
 
@@ -165,7 +170,12 @@ WATCHED = {
         for case in (
             *(a_global, a_closure, a_default, an_inherited_attribute_behind_a_property, a_replaced_method),
             *(a_name_that_is_computed, a_name_that_appears_later, an_import_inside_the_function),
-            *(a_renamed_key, an_item_that_moves_to_the_next_list, a_cached_object),
+            *(
+                a_namespace_read_as_a_dict,
+                a_renamed_key,
+                an_item_that_moves_to_the_next_list,
+                a_cached_object,
+            ),
         )
     },
 }

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from bridges.frameworks.jax.flags import is_in_eval_as_a_whole
 from bridges.frameworks.jax.trees import Tree, with_distinct_names
 from bridges.frameworks.jax.weights import Leaf
 from bridges.models import seeds
-from bridges.models.guest import Inputs, Mode, Outputs
+from bridges.models.guest import Inputs, Mode, Outputs, owner_of
 from bridges.models.watched import WatchedGuest
 
 _KEY_NAMES = ("key", "rng")
@@ -121,14 +121,14 @@ class FunctionGuest(WatchedGuest):
 
 def _layer_class(tree: Any, index: int) -> type:
     """Return the class of the node that holds the leaf at `index`."""
-    node = jax.tree.structure(tree)
+    node: Any = jax.tree.structure(tree)
     while True:
         for child in node.children():
             if index < child.num_leaves:
                 break
             index -= child.num_leaves
         if child.node_data() is None:
-            return (node.node_data() or (object,))[0]
+            return cast(type, (node.node_data() or (object,))[0])
         node = child
 
 
@@ -136,7 +136,7 @@ class EquinoxGuest(FunctionGuest):
     """The module is its own tree of parameters."""
 
     def __init__(self, model: Any, state: Any = None) -> None:
-        owner = getattr(model, "__self__", model)
+        owner = owner_of(model)
         super().__init__(getattr(model, "__func__", type(owner).__call__), owner, state)
         self._name = type(owner).__name__
 

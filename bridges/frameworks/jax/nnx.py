@@ -56,7 +56,7 @@ def _put_leaf(variable: nnx.Variable[Any], index: int, array: Array) -> None:
         leaves[index][...] = array
     else:
         leaves[index] = array
-        variable.set_raw_value(structure.unflatten(leaves))
+        variable.set_raw_value(jax.tree.unflatten(structure, leaves))
 
 
 def _is_reference(leaf: object) -> bool:

@@ -67,7 +67,7 @@ class Program:
         self.constants = replaced(call.leaves, positions, [None] * len(positions))
         places = {key: place for place, key in enumerate([*positions, *weights])}
         self.sources = [places[key] for key in (*call.tracked, *call.weights)]
-        self.axes = [0] * len(positions) + [0 if weight in call.mapped else None for weight in weights]
+        self.axes = [*[0] * len(positions), *(0 if weight in call.mapped else None for weight in weights)]
         # All the state that a batched call was given comes back with the batch's axis, changed or not.
         self.returned = set() if call.batch is None else {w for w in call.values if not w.is_parameter}
 
@@ -169,9 +169,7 @@ class TracedProgram(Program):
         self.watcher = watcher
         self.updates_weights = False
         # JAX takes options only for the outermost `jit`.
-        self.options = (
-            GPU_OPTIONS if call.device.startswith("cuda") and not getattr(call, "is_direct", False) else None
-        )
+        self.options = GPU_OPTIONS if call.device.startswith("cuda") and not call.is_direct else None
 
     def compile(self) -> Forward:
         """Return a new compiled forward pass. Dropping it frees all that was compiled for it."""
@@ -200,7 +198,7 @@ class TracedProgram(Program):
         structure = jax.tree.structure(self._checked(shapes))
 
         def replay(primals: list[Array]) -> Results:
-            return structure.unflatten(jaxpr_as_fun(jaxpr)(*primals))  # type: ignore[no-any-return]
+            return jax.tree.unflatten(structure, jaxpr_as_fun(jaxpr)(*primals))  # type: ignore[no-any-return]
 
         vjp, (arrays, state, layout) = self._with_vjp(replay, primals)
         again = Function(lambda primals: replay(primals)[0], self.sources, self._jit_backward)

@@ -30,7 +30,7 @@ def conjugated(arrays: Sequence[Array | None]) -> list[Array | None]:
 
 def are_new(results: Sequence[Array | None], arguments: Sequence[Array]) -> bool:
     """XLA gives each result of a compiled call a buffer of its own, but JAX may hand an argument back."""
-    return not jax.config.jax_disable_jit and set(map(id, results)).isdisjoint(map(id, arguments))
+    return set(map(id, results)).isdisjoint(map(id, arguments))
 
 
 def _given(cotangents: Gradients) -> Flags:
@@ -95,12 +95,12 @@ class Linearization:
         self, vjp: Any, primals: list[Array], outputs: list[Array | None], again: Function, is_compiled: bool
     ) -> None:
         self.again, self.is_compiled = again, is_compiled
-        self.floats = [(y.shape, y.dtype) if is_inexact(y) else None for y in outputs]
+        self.floats = [(y.shape, y.dtype) if y is not None and is_inexact(y) else None for y in outputs]
         self.given = _given(self.floats)
         residuals, structure = jax.tree.flatten(vjp)
         # XLA would copy an argument that is returned, which is every weight matrix, and any repeated result.
         places = {id(primal): place for place, primal in enumerate(primals)}
-        self._new = []
+        self._new: list[int] = []
         for index, residual in enumerate(residuals):
             if id(residual) not in places:
                 places[id(residual)] = len(primals) + len(self._new)
@@ -109,7 +109,7 @@ class Linearization:
         self.nbytes = sum(getattr(residuals[index], "nbytes", 0) for index in self._new)
 
         def backward(residuals: list[Array], cotangents: list[Array], wanted: Flags) -> Gradients:
-            [gradients] = structure.unflatten(residuals)(conjugated(cotangents))
+            [gradients] = jax.tree.unflatten(structure, residuals)(conjugated(cotangents))
             return conjugated([gradient if flag else None for gradient, flag in zip(gradients, wanted)])
 
         self.backward = again.jit(backward, static_argnums=2)
@@ -149,9 +149,6 @@ class ResidualPullback(RecomputingPullback):
         gradients: Gradients = linearization.backward(residuals, cotangents, tuple(wanted))
         self.gave_new = linearization.is_compiled and are_new(gradients, cotangents + residuals)
         return gradients
-
-    def is_fresh(self, gradient: Array) -> bool:
-        return self.gave_new
 
     def nbytes(self) -> int:
         return int(self.linearization.nbytes)

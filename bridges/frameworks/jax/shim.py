@@ -20,15 +20,15 @@ from bridges.frameworks.jax.guests import EquinoxGuest, FunctionGuest
 from bridges.frameworks.jax.programs import EagerProgram, Forward, Layout, Program, TracedProgram
 from bridges.frameworks.jax.pullbacks import ResidualPullback, are_new
 from bridges.frameworks.jax.weights import with_values
-from bridges.models import calls
-from bridges.models.calls import Call, Result
-from bridges.models.guest import Guest
+from bridges.models.calls import Call, CannotBatch, Result
+from bridges.models.guest import Guest, owner_of
 from bridges.models.shim import Shim
 from bridges.models.traces import TraceCache, call_key, remembered
 from bridges.models.tracing.watcher import NeedsEager, stop_enclosing_trace
 from bridges.models.watched import WatchedGuest
 
 MAX_SHAPES = 64  # The compiled code for each takes a megabyte or more.
+_is_jit_disabled = functools.partial(getattr, jax.config, "jax_disable_jit")
 _SHAPE = operator.attrgetter("aval.shape")
 
 
@@ -59,7 +59,7 @@ class JaxShim(Shim):
     isolates = batches = True
 
     def guest_for(self, model: Any, params: Any = None, state: Any = None) -> Guest:
-        owner = getattr(model, "__self__", model)
+        owner = owner_of(model)
         if not is_model(owner):
             return FunctionGuest(model, params, state)
         if _is_instance(owner, "flax.linen") and state is None:
@@ -92,7 +92,7 @@ class JaxShim(Shim):
         weights = self._weights
         if weights.named is not self.guest.known_weights:
             weights = self._weights = _Weights(self.guest.known_weights)
-        if weights.seeds and _has_several_kinds_of_device() and not getattr(call, "is_direct", False):
+        if weights.seeds and _has_several_kinds_of_device() and not call.is_direct:
             for weight in weights.seeds:
                 if weight.device != call.device:  # `jit` refuses arrays on two devices.
                     weight.bind(jax.device_put(weight.read(), jax_device(call.device)))
@@ -114,12 +114,12 @@ class JaxShim(Shim):
             stop_enclosing_trace()  # A host's transformation sees the guest itself, and nothing is cached.
             return self._run(EagerProgram(self.guest, weights.all, call, positions), call, weights, inputs)
         key = None
-        if self.compile is not False and not self.guest.runs_eagerly and not jax.config.jax_disable_jit:
+        if self.compile is not False and not self.guest.runs_eagerly and not _is_jit_disabled():
             batching = call.batch and (call.batch, call.mapped, tuple(call.values))
             details = (
                 weights,
                 call.device,
-                getattr(call, "is_direct", False),
+                call.is_direct,
                 batching,
                 self.guest.global_settings(),
             )
@@ -133,7 +133,7 @@ class JaxShim(Shim):
                 except NeedsEager as refusal:
                     self.eager_reason = str(refusal)
         if call.batch is not None:
-            raise calls.CannotBatch  # Each example must have its own side effects and random numbers.
+            raise CannotBatch  # Each example must have its own side effects and random numbers.
         try:
             return self._run(EagerProgram(self.guest, weights.all, call, positions), call, weights, inputs)
         except Exception:
@@ -155,19 +155,20 @@ class JaxShim(Shim):
             arrays, state, layout, residuals = forward(primals)
             if state:
                 _store(call, layout.updated, state)
-        if call.device == "cpu" and not getattr(call, "is_direct", False):
+        if call.device == "cpu" and not call.is_direct:
             # Dispatch is asynchronous, and the caller may refill an input that is shared.
             for array in (*arrays, *state) if not is_compiled else _first_array(arrays, state):
                 if array is not None and not isinstance(array, jax.core.Tracer):
                     array.block_until_ready()
         fresh = is_compiled and not layout.has_constant_arrays and are_new(arrays, primals)
-        pullback = layout.linearization and ResidualPullback(layout.linearization, primals, residuals)
+        linearization = layout.linearization
+        pullback = None if linearization is None else ResidualPullback(linearization, primals, residuals)
         return Result(_leaves(arrays, layout), layout.structure, pullback, fresh)
 
     def _forward_for(self, program: TracedProgram, inputs: list[Array]) -> Forward:
         key, compiled = (program, *map(_SHAPE, inputs)), self._compiled
         with self.traces.lock:
-            forward = compiled[key] = compiled.pop(key, None) or program.compile()
+            forward = compiled[key] = compiled.pop(key) if key in compiled else program.compile()
             if len(compiled) > MAX_SHAPES:
                 del compiled[next(iter(compiled))]
         return forward
@@ -201,7 +202,7 @@ _SIDE_BY_SIDE = contextlib.nullcontext()
 def _store(call: Call, weights: list[Weight], arrays: list[Array]) -> None:
     """Put new values where the old ones came from: into the call, or into the model."""
     if call.batch is not None and not call.values.keys() >= set(weights):
-        raise calls.CannotBatch  # The model has room for the state of only one example.
+        raise CannotBatch  # The model has room for the state of only one example.
     for weight, array in zip(weights, arrays):
         if weight not in call.values:
             if not isinstance(array, jax.core.Tracer):

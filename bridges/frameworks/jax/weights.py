@@ -16,7 +16,7 @@ from bridges.frameworks.keras.switches import SwitchedWeight
 
 
 def is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def as_data(array: Array) -> Array:

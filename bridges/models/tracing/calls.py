@@ -75,7 +75,8 @@ class CallObserver:
             self._skipped = None
 
     def _hook(self, previous: Callable[..., object] | None) -> Callable[[types.FrameType, str, Any], None]:
-        engine, user, usual = self.engine, Origin.USER, (Origin.ENGINE, Origin.LIBRARY)
+        # The hook runs for each of the framework's calls too, so the usual case takes one look-up.
+        usual: set[object] = set()
 
         def hook(frame: types.FrameType, event: str, argument: Any) -> None:
             if previous is not None:
@@ -83,20 +84,30 @@ class CallObserver:
             if self._skipped is not None:
                 if self._skipped is frame and event == "return":
                     self._skipped = None
-                    self.reads.take_imports()
+                    self.reads.take_new_modules()
             elif event == "call":
                 self.count += 1
-                origin = origin_of(frame.f_globals.get("__name__"), engine)
-                if origin not in usual:
-                    self._on_call(frame, origin)
-            elif event == "c_call":
-                module = frame.f_globals.get("__name__")
-                if origin_of(module, engine) is user:
+                if (module := frame.f_globals.get("__name__")) not in usual:
+                    origin = origin_of(module, self.engine)
+                    if origin not in (Origin.ENGINE, Origin.LIBRARY):
+                        self._on_call(frame, origin)
+                    elif not str(module).startswith("numpy."):
+                        usual.add(module)
+            elif event == "c_call" and (module := frame.f_globals.get("__name__")) not in usual:
+                if origin_of(module, self.engine) is Origin.USER:
                     self._on_c_call(argument)
-                elif argument.__name__ in _FILE_READERS and module.startswith("numpy."):
+                elif argument.__name__ in _FILE_READERS and str(module).startswith("numpy."):
                     self.stop("it reads a file")
 
         return hook
+
+    def _is_called_by_user(self, frame: types.FrameType) -> bool:
+        """Look past the pure parts of the standard library, as from `os.environ.get` to `__getitem__`."""
+        while frame.f_back is not None:
+            frame = frame.f_back
+            if (origin := origin_of(frame.f_globals.get("__name__"), self.engine)) is not Origin.PURE:
+                return origin is Origin.USER
+        return False
 
     def _on_call(self, frame: types.FrameType, origin: Origin) -> None:
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_qualname
@@ -107,8 +118,8 @@ class CallObserver:
             self.reads.enter(frame)
             if self.reads.obstacle is not None:
                 self.stop(self.reads.obstacle)
-        elif origin is not Origin.PURE and frame.f_back is not None:
-            is_users = origin_of(frame.f_back.f_globals.get("__name__"), self.engine) is Origin.USER
+        elif origin is not Origin.PURE:
+            is_users = self._is_called_by_user(frame)
             if module == "random" and (is_users or frame.f_locals.get("self") is _GLOBAL_GENERATOR):
                 self._on_draw()
             if is_users and module != __name__ and name != "RLock":  # A new NumPy generator makes a lock.

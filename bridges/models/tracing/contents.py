@@ -5,6 +5,7 @@ import pickle
 from typing import Any
 
 import numpy as np
+from numpy.random import BitGenerator, Generator
 
 BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 
@@ -27,10 +28,10 @@ class Buffer:
 
     def restore(self) -> None:
         shape, dtype, data = self.before
-        if isinstance(self.owner, bytearray | array.array):
-            self.owner[:] = (
-                data if isinstance(self.owner, bytearray) else array.array(self.owner.typecode, data)
-            )
+        if isinstance(self.owner, bytearray):
+            self.owner[:] = data
+        elif isinstance(self.owner, array.array):
+            self.owner[:] = array.array(self.owner.typecode, data)
         elif (view := np.asarray(self.owner)).flags.writeable and view.shape == shape:
             view[...] = np.frombuffer(data, dtype).reshape(shape) if self.objects is None else self.objects
 
@@ -39,7 +40,7 @@ class RandomState:
     """The state of one of NumPy's generators, as it was when it was last marked."""
 
     def __init__(self, generator: Any) -> None:
-        self.owner = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+        self.owner: Any = generator.bit_generator if isinstance(generator, Generator) else generator
         self.mark()
 
     def mark(self) -> None:
@@ -60,4 +61,4 @@ class RandomState:
 
 
 def is_generator(cls: type) -> bool:
-    return issubclass(cls, np.random.Generator | np.random.RandomState | np.random.BitGenerator)
+    return issubclass(cls, Generator | np.random.RandomState | BitGenerator)

@@ -24,9 +24,10 @@ _PURE = """
     statistics string struct textwrap types typing unicodedata warnings weakref weakrefset
 """
 _ENGINE_PARTS = """
-    absl array_api_compat astunparse chex einops etils gast google jaxtyping ml_dtypes namex numpy opt_einsum
+    array_api_compat astunparse chex einops gast jaxtyping ml_dtypes namex numpy opt_einsum
     optree packaging six tree treescope typing_extensions wadler_lindig wrapt
 """
+_ENGINE_SERVICES = ("absl", "etils", "google")  # These have flags, logs, files and mutable messages.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -42,6 +43,8 @@ def origin_of(module: str | None, engine: str) -> Origin:
     is_installed = file is None or "site-packages" in file or "dist-packages" in file
     if root in _ENGINE_PARTS.split() and is_installed:
         return Origin.ENGINE
+    if root in _ENGINE_SERVICES and is_installed:
+        return Origin.SYSTEM
     if root in sys.stdlib_module_names and (file is None or file.startswith(_STANDARD_LIBRARY)):
         return Origin.PURE if root.lstrip("_") in _PURE.split() else Origin.SYSTEM
     for framework in all_frameworks():
@@ -50,3 +53,8 @@ def origin_of(module: str | None, engine: str) -> Origin:
                 return Origin.ENGINE if root.startswith(engine) else Origin.LIBRARY
             return Origin.LIBRARY if framework.has("guest") else Origin.FOREIGN
     return Origin.USER
+
+
+def is_plain_namespace(cls: type) -> bool:
+    """Whether `cls` is one of the standard library's classes that only hold the user's attributes."""
+    return (cls.__module__, cls.__name__) in (("types", "SimpleNamespace"), ("argparse", "Namespace"))

@@ -21,7 +21,7 @@ import numpy as np
 from bridges.arrays.registry import arrays_of
 from bridges.models.tracing.bytecode import names_in
 from bridges.models.tracing.contents import BUFFERS, Buffer, RandomState, is_generator
-from bridges.models.tracing.origins import Origin, origin_of
+from bridges.models.tracing.origins import Origin, is_plain_namespace, origin_of
 from bridges.models.tracing.places import (
     CONTAINERS,
     MISSING,
@@ -38,7 +38,8 @@ from bridges.models.watched import WatchedGuest
 
 # Comparing this much takes longer than any eager call would lose, so it is not even copied.
 _HOPELESS_BYTES = 2**28
-_CLASS_CACHES = ("__slotnames__", "__annotations__", "_abc_impl")  # Python fills these in when it likes.
+# Python and the libraries rewrite these when they like.
+_CLASS_CACHES = ("__slotnames__", "__annotations__", "__dataclass_fields__", "_abc_impl")
 # A use of these shows as a call, which the watcher sees, or changes no result.
 _HARMLESS = ("Random", "lock", "RLock")
 
@@ -91,6 +92,7 @@ class Reads:
         self._entered: set[tuple[types.CodeType, int]] = set()
         self._nested: set[types.CodeType] = set()
         self._imports: set[str] = set()
+        self._module_count = len(sys.modules)
         self._pending = [Step(root, "the model", Reach.NAMED, False) for root in roots]
         self._walk()
 
@@ -104,8 +106,15 @@ class Reads:
             self._find_closure(frame)
         self._walk()
 
-    def take_imports(self) -> None:
-        """Take in the modules that the user's functions import, as soon as they are loaded."""
+    def take_new_modules(self) -> None:
+        """Take in what has just been imported, which may be a package's lazy attribute."""
+        if self._module_count != len(sys.modules):
+            self._module_count = len(sys.modules)
+            for namespace, is_users in self._namespaces:
+                self._take_names(namespace, is_users, self.mentioned)
+            self._take_imports()
+
+    def _take_imports(self) -> None:
         for name in self._imports & sys.modules.keys():
             self._imports.remove(name)
             self._pending.append(Step(sys.modules[name], name, Reach.NAMED, True))
@@ -134,7 +143,7 @@ class Reads:
             if dots and scope.get("__package__"):
                 name = importlib.util.resolve_name("." * dots + name, scope["__package__"])
             self._imports |= {name, name.partition(".")[0]}
-        self.take_imports()
+        self._take_imports()
 
     def _find_closure(self, frame: types.FrameType) -> None:
         """Find a running closure that the walk has not met, such as one in a library's registry."""
@@ -270,9 +279,9 @@ class Reads:
         origin = self._origin(cls)
         if cls is types.CellType:
             self._follow(step, self._place(node).before.values())
-        elif _hides_state(cls, self.engine):
+        elif _hides_state(cls, self.engine):  # type: ignore[arg-type]
             self._refuse(step)
-        elif origin is Origin.USER or self.guest.is_part(node):
+        elif origin is Origin.USER or is_plain_namespace(cls) or self.guest.is_part(node):
             is_derived = any(self._origin(base) not in (Origin.USER, Origin.PURE) for base in cls.__mro__)
             self._take_attributes(step, self.guest.ignored if is_derived else ())
         elif origin is Origin.SYSTEM:
@@ -280,11 +289,9 @@ class Reads:
         elif origin in (Origin.ENGINE, Origin.BRIDGES):
             if callable(node):  # A compiled function, or one with a custom gradient, holds the user's.
                 self._follow(step, filter(callable, namespace_of(node).values()), Reach.HELD)
-        elif origin is Origin.PURE and cls is not types.SimpleNamespace and _is_written_in_c(cls):
+        elif origin is Origin.PURE and _is_written_in_c(cls):
             self._follow(step, [node()] if issubclass(cls, weakref.ref) else _wrapped_by(node))
-        elif step.reach is Reach.NAMED or (
-            step.reach is Reach.HELD and (cls is types.SimpleNamespace or arrays_of(node))
-        ):
+        elif step.reach is Reach.NAMED or (step.reach is Reach.HELD and arrays_of(node)):
             self._take_attributes(step, self.guest.ignored)
         else:
             self._follow(step, Attributes(node, self.guest.ignored).before.values(), Reach.INTERNAL)
