@@ -172,17 +172,39 @@ class Shim(Stage):
         self.move_weights(device)
         self.pinned_device = device
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise UnsupportedOperationError(
-            "a wrapped model cannot be pickled. Use bridges.save, or model.copy()"
-        )
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        """Pickle the call that makes this shim again, and then what it has gained since."""
+        from bridges.models import pickling  # It is slow to import.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self._refuse_while_loading("pickling")
+        model, options = pickling.pack(self.guest, self.arrays.name, self.optimizer)
+        options |= {
+            "training": self.training,
+            "no_grad": self.no_grad,
+            "compile": self.compile,
+            "name": self.name,
+        }
+        options |= {"copy": False if self.trusting else None, "mixed_precision": self.precision}
+        state = self.loss_scale, self.pinned_device, pickling.generator_states(self.own_weights())
+        return pickling.rebuild, (type(self), model, options), state
+
+    def __setstate__(self, state: tuple[LossScale | None, str | None, Mapping[str, HostArray]]) -> None:
+        self.loss_scale, self.pinned_device, generator_states = state
+        weights = self.own_weights()
+        for name in generator_states.keys() & weights.keys():
+            weights[name].write(
+                weights[name].fit(name, generator_states[name], "a generator's state is its own")
+            )
+
+    def _refuse_while_loading(self, action: str) -> None:
         self.own_weights()
         if self.on_built is not None:
             raise UnsupportedOperationError(
-                "call the model once before copying it: its checkpoint is waiting"
+                f"call the model once before {action} it: its checkpoint is waiting"
             )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self._refuse_while_loading("copying")
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(self.__getstate__())
         twin.guest = self.guest.clone(memo)

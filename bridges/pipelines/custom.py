@@ -58,11 +58,15 @@ class Custom(Stage):
         return self.arrays.name if self.arrays else "of the caller", ""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Custom":
+        self.__getstate__()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
         if self.uses:
             raise UnsupportedOperationError(
-                f"{self.name} calls its models directly, so a copy would share them"
+                f"{self.name} calls its models directly, so a copy or a pickle would share them"
             )
-        return self
+        return super().__getstate__()
 
     def compute(self, run: Pass, label: str, args: Args, kwargs: Kwargs) -> Any:
         if self.uses and (run.is_hosted or (run.frozen and run.tape is not None)):

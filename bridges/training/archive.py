@@ -8,7 +8,7 @@ import functools
 import json
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ import numpy as np
 from bridges.arrays.dtypes import DType, parse_dtype
 from bridges.arrays.memory import HostArray, allocate
 from bridges.errors import CheckpointError
+from bridges.training.entries import Entry
 from bridges.training.files import CHUNK, write_all
 
 VERSION = 2
@@ -37,18 +38,6 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _MAX_HEADER = 100_000_000  # This is the limit of safetensors.
 _BLANK = "0" * 8  # The checksum is that of the whole file, with this in its own place.
-
-
-class Entry(NamedTuple):
-    """An array that is fetched only when it is needed, so that few are in memory at once."""
-
-    shape: tuple[int, ...]
-    dtype: DType
-    read: Callable[[], HostArray]
-
-    @classmethod
-    def holding(cls, array: HostArray) -> "Entry":
-        return cls(array.shape, array.dtype, lambda: array)
 
 
 class Archive(NamedTuple):

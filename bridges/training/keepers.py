@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 from bridges.arrays.registry import frameworks_of
 from bridges.models.model import Model
 from bridges.models.shim import Shim
-from bridges.training.archive import Entry
+from bridges.training.entries import Entry, shims_of
 
 
 class Keeper:
@@ -48,17 +48,23 @@ class Keeper:
 
 
 class HostKeeper(Keeper):
-    """Passes the weights that were loaded into a host on to its guest, before the guest's keepers run."""
+    """Makes a host and its guest agree on the weights, before the guest's own keepers run."""
 
     def __init__(self, refresh: Callable[[], object]) -> None:
         self.refresh = refresh
+
+    def collect(self) -> None:
+        self.refresh()
 
     def restore(self, state: Any, misfits: Mapping[str, Entry]) -> None:
         self.refresh()
 
 
 class StatePiece(Protocol):
-    """What a framework's `state` module offers."""
+    """What a framework's `state` module offers.
+
+    It may also have `in_own_memory(array)`, which each loaded array goes through.
+    """
 
     def find_parts(self, owner: object) -> Mapping[str, object] | None:
         """Return the keepers for `owner`, and the other libraries' objects in it, by paths that are stable.
@@ -82,27 +88,14 @@ def hosted_model(candidate: object) -> Model | None:
     return guest if isinstance(guest, Model) else None
 
 
-def shims_of(model: Model) -> dict[str, Shim]:
-    """Return each shim once, by the prefix of its weights' names."""
-    prefixes: dict[Shim, str] = {}
-    for prefix, stage in model.walk():
-        if isinstance(stage, Shim):
-            prefixes.setdefault(stage, prefix)
-    return {prefix: shim for shim, prefix in prefixes.items()}
-
-
 def keepers_of(shims: Mapping[str, Shim]) -> dict[str, Keeper]:
     """Return the keepers of the stages and of the models that they host, each as "PREFIX/PATH"."""
     seen: set[int] = set()
     keepers = {}
     for prefix, shim in shims.items():
-        for path, keeper in _walk(_owner(shim), f"{prefix}/", seen):
+        for path, keeper in _walk(shim.guest.owner, f"{prefix}/", seen):
             keepers[path], keeper.stage = keeper, prefix
     return keepers
-
-
-def _owner(shim: Shim) -> object:
-    return getattr(shim.guest, "owner", getattr(shim.guest.model, "__self__", shim.guest.model))
 
 
 def _walk(node: object, path: str, seen: set[int]) -> Iterator[tuple[str, Keeper]]:
@@ -118,7 +111,7 @@ def _walk(node: object, path: str, seen: set[int]) -> Iterator[tuple[str, Keeper
 
 def _parts(node: object) -> Mapping[str, object]:
     if isinstance(node, Model):
-        return {f"guest.{prefix}": _owner(shim) for prefix, shim in shims_of(node).items()}
+        return {f"guest.{prefix}": shim.guest.owner for prefix, shim in shims_of(node).items()}
     for piece in state_pieces(node):
         if (parts := piece.find_parts(node)) is not None:
             return parts

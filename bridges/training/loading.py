@@ -9,23 +9,18 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import IO
 
-from bridges.arrays.dtypes import DType
-from bridges.arrays.framework import Array
-from bridges.autodiff.values import as_value
 from bridges.autodiff.weights import Weight
 from bridges.errors import BridgesError, CheckpointError
 from bridges.interrupts import uninterrupted
 from bridges.models.model import Model
 from bridges.training import archive
-from bridges.training.archive import Archive, Entry
+from bridges.training.archive import Archive
+from bridges.training.entries import Change, Entry, check_fit, shims_of, under
 from bridges.training.files import scratch_file
-from bridges.training.keepers import Keeper, keepers_of, shims_of
+from bridges.training.keepers import Keeper, keepers_of
 from bridges.training.nestings import decode
-from bridges.training.optimizers import Optimizer, parameters_of
+from bridges.training.optimizers import Optimizer
 from bridges.training.saving import saved_weights, weight_entries
-from bridges.training.updater import average_dtype
-
-Change = Callable[[], object]
 
 
 class Load:
@@ -48,7 +43,10 @@ class Load:
         self.shims = {prefix: shim for prefix, shim in shims_of(model).items() if only in (None, prefix)}
         self.unbuilt = tuple(prefix for prefix, shim in self.shims.items() if not shim.guest.is_built())
         self.waiting = self.unbuilt if may_wait else ()
-        self.values = {name: entry for name, entry in self.under("weights/").items() if self.covers(name)}
+        self.values = {
+            name: entry for name, entry in self.stored_under("weights/").items() if self.covers(name)
+        }
+        self.weights = self.find_weights()
 
     def run(self) -> None:
         self.check_optimizer()
@@ -63,31 +61,30 @@ class Load:
         with scratch_file() as backup:
             try:
                 self.set_generators(undo)
-                if not states:
-                    changes = self.plan_rest()
-                    _write_fitting(self.weights(), self.values)
-                else:
-                    archive.write(backup, weight_entries(self.weights()), {})
+                if states:
+                    old = [keeper.snapshot() for keeper, _ in states.values()]
+                    archive.write(backup, weight_entries(self.weights), {})
+                    # The keepers need the old weights in order to go back, and may then disturb them.
                     put_back = functools.partial(self.put_back, backup)
-                    # The keepers need the old weights to go back, and may then disturb them.
-                    undo += [put_back, *(keeper.snapshot() for keeper, _ in states.values()), put_back]
+                    undo += [put_back, *old, put_back]
                     self.write_through_keepers(states)
-                    changes = self.plan_rest()
-                for change in changes:
+                for change in self.plan_rest():
                     change()
+                if not states:
+                    _write_fitting(self.weights, self.values)
             except BaseException as error:
                 _roll_back(undo, error)
                 raise
 
     # Finding the parts
 
-    def under(self, prefix: str) -> dict[str, Entry]:
-        return _under(self.stored.entries, prefix)
+    def stored_under(self, prefix: str) -> dict[str, Entry]:
+        return under(self.stored.entries, prefix)
 
     def covers(self, name: str) -> bool:
         return name.startswith(self.only or "") and not name.startswith(self.waiting)
 
-    def weights(self) -> dict[str, Weight]:
+    def find_weights(self) -> dict[str, Weight]:
         return {name: weight for name, weight in saved_weights(self.model).items() if self.covers(name)}
 
     # Checking
@@ -99,9 +96,11 @@ class Load:
                 f"the checkpoint holds {f'the state of {held}' if held else 'no optimizer'}, not of "
                 f"{wanted}. Leave optimizer= out to load the weights alone"
             )
+        if held and not isinstance(self.stored.description.get("steps"), int):
+            raise CheckpointError("the checkpoint has no step count, so it is damaged. Copy or save it again")
 
     def check_weights(self, is_final: Callable[[str], bool]) -> None:
-        weights = self.weights()
+        weights = self.weights
         for name in filter(is_final, self.values):
             if name not in weights and name.startswith(self.unbuilt):
                 raise CheckpointError(
@@ -114,12 +113,12 @@ class Load:
                 )
         for name, weight in weights.items():
             if is_final(name):
-                _check(self.values.get(name), repr(name), weight, weight.dtype)
+                check_fit(self.values.get(name), repr(name), weight, weight.dtype)
 
     def plan_keepers(self) -> dict[str, tuple[Keeper, object]]:
         """Return the keepers that run now, each with its stored state."""
         parts: dict[str, dict[str, Entry]] = {}
-        for name, entry in self.under("state/").items():
+        for name, entry in self.stored_under("state/").items():
             path, _, key = name.rpartition("/")
             parts.setdefault(path + "/", {})[key] = entry
         keepers, states = keepers_of(self.shims), {}
@@ -140,19 +139,16 @@ class Load:
 
     def plan_rest(self) -> list[Change]:
         """Check what comes after the weights, and return the changes that it makes."""
-        weights = self.weights()
+        weights = self.weights
         changes: list[Change] = [functools.partial(_drop_gradients, weights)]
         if self.optimizer is not None:
-            changes += plan_optimizer(self.stored.entries, weights, self.optimizer)
-            for prefix, shim in self.shims.items():
-                if (native := self.optimizer.natives.get(shim)) and prefix not in self.waiting:
-                    # A native optimizer may still refuse, so it goes before our own.
-                    changes.insert(0, native.plan_load(parameters_of(shim), self.under(f"native/{prefix}/")))
+            shims = {prefix: shim for prefix, shim in self.shims.items() if prefix not in self.waiting}
+            changes = self.optimizer.history.plan_load(self.stored.entries, weights, shims) + changes
             if self.only is None:
                 changes.append(functools.partial(self.set_counters, self.optimizer))
         for prefix in self.waiting:
             held = {
-                name: Entry.holding(entry.read())
+                name: Entry.of_array(entry.read())
                 for name, entry in self.stored.entries.items()
                 if name.partition("/")[2].startswith(prefix)
             }
@@ -166,33 +162,33 @@ class Load:
         Load(stored, self.model, self.optimizer, False, prefix).run()
 
     def write_through_keepers(self, states: Mapping[str, tuple[Keeper, object]]) -> None:
-        weights = self.weights()
         try:
-            misfits = _write_fitting(weights, self.values)
+            misfits = _write_fitting(self.weights, self.values)
         except BridgesError:
             self.check_weights(lambda name: True)  # This names the entry.
             raise
         for path, (keeper, state) in states.items():
             try:
-                keeper.restore(state, _under(misfits, keeper.stage))
+                keeper.restore(state, under(misfits, keeper.stage))
             except Exception as error:
                 self.check_weights(misfits.__contains__)
                 raise CheckpointError(f"the model refuses the state {path!r}: {error}") from error
+        self.weights = self.find_weights()
         self.check_weights(lambda name: True)
-        _write_fitting(self.weights(), misfits)
+        _write_fitting(self.weights, misfits)
 
     def put_back(self, backup: IO[bytes]) -> None:
         backup.seek(0)
-        weights, old = self.weights(), _under(archive.read(backup, "the backup").entries, "weights/")
+        weights, old = self.find_weights(), under(archive.read(backup, "the backup").entries, "weights/")
         for name, entry in _write_fitting(weights, old).items():
             if name in weights:  # A keeper has resized it.
-                weights[name].bind(_fit(entry, weights[name], entry.dtype))
+                weights[name].bind(entry.fit(weights[name], entry.dtype))
 
     def set_generators(self, undo: list[Change]) -> None:
         if self.optimizer is not None and self.only is None:
             undo += [functools.partial(s.set_random_state, s.random_state()) for s in self.shims.values()]
             for prefix, shim in self.shims.items():
-                states = self.under(f"random/{prefix}/")
+                states = self.stored_under(f"random/{prefix}/")
                 shim.set_random_state({name: entry.read() for name, entry in states.items()})
 
     def set_counters(self, optimizer: Optimizer) -> None:
@@ -203,57 +199,12 @@ class Load:
                 shim.loss_scale.scale, shim.loss_scale.clean_passes = float(scale), int(passes)
 
 
-def plan_optimizer(
-    entries: Mapping[str, Entry], weights: Mapping[str, Weight], optimizer: Optimizer
-) -> list[Change]:
-    """Check the optimizer's entries for `weights`, and return the changes that load them."""
-
-    def load(name: str, weight: Weight) -> None:
-        optimizer.forget(weight)
-        if average := entries.get(f"average/{name}"):
-            optimizer.averaged[weight] = _fit(average, weight, average_dtype(weight.dtype))
-        if step := entries.get(f"step/{name}"):
-            state = optimizer.state_of(weight, name)
-            state.step = int(step.read())
-            for slot, held in state.slots.items():
-                held.write(_fit(entries[f"{slot}/{name}"], weight, weight.dtype))
-
-    for name, weight in weights.items():
-        if average := entries.get(f"average/{name}"):
-            _check(average, f"average of {name!r}", weight, average_dtype(weight.dtype))
-        for slot in optimizer.groups.settings_of(name).rule.slots if f"step/{name}" in entries else ():
-            _check(entries.get(f"{slot}/{name}"), f"{slot} of {name!r}", weight, weight.dtype)
-    return [functools.partial(load, name, weight) for name, weight in weights.items()]
-
-
-def _under(entries: Mapping[str, Entry], prefix: str) -> dict[str, Entry]:
-    return {name.removeprefix(prefix): entry for name, entry in entries.items() if name.startswith(prefix)}
-
-
-def _check(entry: Entry | None, label: str, weight: Weight, dtype: DType) -> None:
-    if entry is None:
-        raise CheckpointError(f"the checkpoint has no entry {label}. Was it saved with other settings?")
-    if entry.shape != weight.shape:
-        raise CheckpointError(
-            f"the entry {label} has shape {entry.shape}, but the model needs {weight.shape}"
-        )
-    if entry.dtype != dtype:
-        try:
-            _fit(entry, weight, dtype)
-        except BridgesError as error:
-            raise CheckpointError(f"the entry {label} does not fit: {error}") from error
-
-
-def _fit(entry: Entry, weight: Weight, dtype: DType) -> Array:
-    return as_value(entry.read()).to(weight.arrays, weight.device, dtype)
-
-
 def _write_fitting(weights: Mapping[str, Weight], entries: Mapping[str, Entry]) -> dict[str, Entry]:
     """Write each entry that has a weight of its shape, and return the others."""
     misfits = {}
     for name, entry in entries.items():
         if (weight := weights.get(name)) is not None and weight.shape == entry.shape:
-            weight.write(_fit(entry, weight, weight.dtype))
+            weight.write(entry.fit(weight, weight.dtype))
         else:
             misfits[name] = entry
     return misfits

@@ -8,19 +8,13 @@ from typing import Any
 import numpy as np
 
 from bridges.arrays.registry import arrays_named, arrays_of
-from bridges.autodiff.values import Value, as_value, to_host
+from bridges.autodiff.values import Value, as_value
 from bridges.errors import CheckpointError
-from bridges.training.archive import Entry
+from bridges.training.entries import Entry
 from bridges.training.keepers import Keeper
 
 _SEQUENCES = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
 _MAPPINGS = {cls.__name__: cls for cls in (dict, collections.OrderedDict, collections.Counter)}
-
-
-def entry_for(array: object) -> Entry:
-    """Return the entry for an array of any framework."""
-    value = as_value(array)
-    return Entry(value.shape, value.dtype, lambda: to_host(value))
 
 
 def encode(state: object, keeper: Keeper) -> dict[str, Entry]:
@@ -29,7 +23,7 @@ def encode(state: object, keeper: Keeper) -> dict[str, Entry]:
 
     def store(array: object) -> str:
         name = str(len(entries))
-        entries[name] = entry_for(array)
+        entries[name] = Entry.of_array(array)
         return name
 
     def describe(node: Any, path: str) -> object:
@@ -59,7 +53,7 @@ def encode(state: object, keeper: Keeper) -> dict[str, Entry]:
         )
 
     text = json.dumps(describe(state, "state"))
-    return entries | {"json": Entry.holding(np.frombuffer(text.encode(), np.uint8))}
+    return entries | {"json": Entry.of_array(np.frombuffer(text.encode(), np.uint8))}
 
 
 def decode(entries: Mapping[str, Entry], keeper: Keeper) -> object:

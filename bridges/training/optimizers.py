@@ -3,27 +3,29 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 from bridges.arrays.framework import Array, Arrays
-from bridges.autodiff.values import Value, as_value
+from bridges.arrays.memory import HostArray
 from bridges.autodiff.weights import Weight
-from bridges.errors import ArgumentError, UnsupportedOperationError
+from bridges.errors import ArgumentError
 from bridges.interrupts import uninterrupted
 from bridges.models.locks import with_locks
 from bridges.models.model import Model
 from bridges.models.shim import Shim
+from bridges.models.traces import remembered
 from bridges.models.wrap import wrap_to_update
+from bridges.training.entries import Entry, shims_of
 from bridges.training.groups import Groups, LearningRate, Options, check_number, check_rate
-from bridges.training.natives import NativeOptimizer, adopt_optimizer
+from bridges.training.history import History
+from bridges.training.natives import constraint_finder, parameters_of
 from bridges.training.rules import AdamRule, SGDRule
-from bridges.training.updater import State, Update, Updater, average_dtype, updater_class
+from bridges.training.updater import State, Update, Updater, updater_class
 
-_gradient, _trainable, _switch = attrgetter("gradient"), attrgetter("trainable"), attrgetter("switch")
-_constraint = attrgetter("constraint")
+_gradient, _trainable = attrgetter("gradient"), attrgetter("trainable")
 
 
 class Batch(NamedTuple):
@@ -31,7 +33,7 @@ class Batch(NamedTuple):
 
     Attributes:
         update: None if they belong to a stage with an optimizer of its own.
-        switched: Those of them that may have a Keras constraint.
+        constrained: Returns those of them that have a Keras constraint now.
     """
 
     updater: Updater
@@ -39,7 +41,7 @@ class Batch(NamedTuple):
     states: list[State]
     update: Update | None
     lr_pattern: str | None
-    switched: list[Weight]
+    constrained: Callable[[], Iterable[Weight]]
 
 
 class Optimizer:
@@ -76,20 +78,15 @@ class Optimizer:
         self.max_grad_norm, self.average_decay = max_grad_norm, average_decay
         self.steps = 0
         self.grad_norm: float | None = None
-        self.states: dict[Weight, State] = {}
-        self.averaged: dict[Weight, Array] = {}
-        self._updaters: dict[Arrays, Updater] = {}
+        self._updaters: dict[Hashable, Updater] = {}  # They hold traces, which a later plan may need again.
         self._batches: list[Batch] = []
-        self._batched: list[Weight] | None = None  # The batches are right for these parameters.
-        self._placements: list[object] = []
+        self._planned_for: object = None
         stages = list({id(stage): stage for _, stage in self.model.walk()}.values())
         self._shims = [stage for stage in stages if isinstance(stage, Shim)]
         self._owners = [stage for stage in stages if type(stage).own_weights is not Model.own_weights]
         self._locks = [stage.lock for stage in stages if stage.lock]
         self._may_overflow = any(shim.loss_scale for shim in self._shims)
-        self.natives: dict[Shim, NativeOptimizer] = {
-            shim: adopt_optimizer(shim.optimizer) for shim in self._shims if shim.optimizer is not None
-        }
+        self.history = History(groups, self._shims)
         self._find_parameters()
 
     def step(self) -> bool:
@@ -107,40 +104,34 @@ class Optimizer:
             raise ArgumentError("this optimizer keeps no averages. Create it with average_decay=0.999")
         weights = self.model.weights().items()
         return {
-            name: self.averaged.get(weight, weight.read()) for name, weight in weights if weight.is_parameter
+            name: self.history.averages.get(weight, weight.read())
+            for name, weight in weights
+            if weight.is_parameter
         }
 
-    def forget(self, weight: Weight) -> None:
-        """Drop the weight's state and average."""
-        self.states.pop(weight, None)
-        self.averaged.pop(weight, None)
-        self._batches, self._batched = [], None
+    def __getstate__(self) -> dict[str, Any]:
+        """Name the state after the parameters, since their handles belong to this process."""
 
-    def state_of(self, weight: Weight, name: str) -> State:
-        """Return the weight's state, which is created, or moved to where the weight now is."""
-        place = (weight.arrays, weight.device, weight.dtype)
-        old = self.states.get(weight)
-        if old is not None and old.place == place:
-            return old
-        updater, rule = self._updater(weight.arrays), self.groups.settings_of(name).rule
-        if place[2].kind == "c" and isinstance(rule, AdamRule) and not updater.has_complex_adam:
-            raise UnsupportedOperationError(
-                "Adam takes complex parameters only in torch. Use SGD for this model"
-            )
-        state = State(place, {slot: updater.new_slot(weight) for slot in rule.slots})
-        if old is not None:
-            state.step = old.step
-            for slot, held in old.slots.items():
-                state.slots[slot].write(Value(held.read(), held.arrays).to(*place))
-        self.states[weight] = state
-        return state
+        def collect() -> dict[str, HostArray]:
+            entries = self.history.entries(self.model.weights(), shims_of(self.model))
+            return {name: entry.read().copy() for name, entry in entries.items()}
+
+        arguments = self.model, self.groups, self.lr, self.max_grad_norm, self.average_decay
+        return {"arguments": arguments, "steps": self.steps, "arrays": self.model.locked(collect)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Optimizer.__init__(self, *state["arguments"])
+        self.steps = state["steps"]
+        entries = {name: Entry.of_array(array) for name, array in state["arrays"].items()}
+        for change in self.history.plan_load(entries, self.model.weights(), shims_of(self.model)):
+            change()
 
     # Planning. A warm step finds that the last plan still holds, with no Python call for each parameter.
 
     def _find_parameters(self) -> None:
         own = [stage.own_weights() for stage in self._owners]
         names = {weight: name for name, weight in self.model.weights().items() if weight.is_parameter}
-        taken = {weight for shim in self.natives for weight in shim.own_weights().values()}
+        taken = {weight for shim in self.history.natives for weight in shim.own_weights().values()}
         unbuilt = [
             p for p, stage in self.model.walk() if isinstance(stage, Shim) and not stage.guest.is_built()
         ]
@@ -149,12 +140,7 @@ class Optimizer:
         by_framework: defaultdict[Arrays, list[Weight]] = defaultdict(list)
         for weight in names:
             by_framework[weight.arrays].append(weight)
-        self._by_updater = [(self._updater(arrays), weights) for arrays, weights in by_framework.items()]
-
-    def _updater(self, arrays: Arrays) -> Updater:
-        if arrays not in self._updaters:
-            self._updaters[arrays] = updater_class(arrays)(arrays)
-        return self._updaters[arrays]
+        self._by_updater = [(updater_class(arrays), weights) for arrays, weights in by_framework.items()]
 
     def _plan(self, weights: list[Weight]) -> None:
         members: defaultdict[Hashable, list[Weight]] = defaultdict(list)
@@ -163,21 +149,27 @@ class Optimizer:
             if weight in self._taken:
                 members[place].append(weight)
             else:
-                members[place, self.state_of(weight, name).step, self.groups.settings_of(name)].append(weight)
-            if weight in self.averaged:
-                average = self.averaged[weight]
-                self.averaged[weight] = as_value(average).to(*place[:2], average_dtype(place[2]))
+                members[
+                    place, self.history.state_of(weight, name).step, self.groups.settings_of(name)
+                ].append(weight)
+            self.history.move_average(weight)
         self._batches = list(map(self._batch, members.values()))
-        self._batched, self._placements = weights, [b.updater.placements(b.weights) for b in self._batches]
+        self._planned_for = self._layout(weights)
+
+    def _layout(self, weights: list[Weight]) -> object:
+        """Return all that the batches depend on."""
+        return weights, self.history.revision, [batch.updater.placement() for batch in self._batches]
 
     def _batch(self, weights: list[Weight]) -> Batch:
-        updater = self._updater(weights[0].arrays)
+        arrays = weights[0].arrays
+        updater = remembered(self._updaters, (arrays, *weights), lambda: updater_class(arrays)(weights))
         if weights[0] in self._taken:
-            return Batch(updater, weights, [], None, None, [])
+            return Batch(updater, weights, [], None, None, tuple)
         rule, lr_pattern = self.groups.settings_of(self._names[weights[0]])
-        states = [self.states[weight] for weight in weights]
-        switched = [weight for weight in weights if hasattr(weight.switch, "constraint")]
-        return Batch(updater, weights, states, updater.prepare(rule, weights, states), lr_pattern, switched)
+        states = [self.history.states[weight] for weight in weights]
+        return Batch(
+            updater, weights, states, updater.prepare(rule, states), lr_pattern, constraint_finder(weights)
+        )
 
     def _step(self) -> bool:
         rates: dict[str | None, LearningRate] = {None: self.lr, **self.groups.rates}
@@ -188,27 +180,25 @@ class Optimizer:
             self._find_parameters()
         ready = list(compress(self._names, map(is_not, map(_gradient, self._names), repeat(None))))
         ready = list(filter(_trainable, ready))
-        if ready != self._batched or self._placements != [
-            b.updater.placements(b.weights) for b in self._batches
-        ]:
+        if self._layout(ready) != self._planned_for:
             uninterrupted(self._plan, ready)
         return uninterrupted(self._apply, rates)
 
     # Stepping
 
     def _apply(self, rates: Mapping[str | None, Any]) -> bool:
-        gradients = [batch.updater.gradients(batch.weights) for batch in self._batches]
+        gradients = [batch.updater.gradients() for batch in self._batches]
         applies = (self.max_grad_norm is None and not self._may_overflow) or self._clip(gradients)
         if applies:
-            if self.natives:  # They go first, since they are the ones that may raise.
+            if self.history.natives:  # They go first, since they are the ones that may raise.
                 self._step_natives(gradients)
             for batch, arrays in zip(self._batches, gradients):
                 if batch.update is not None:
                     step = batch.states[0].step + 1
-                    batch.update(arrays, rates[batch.lr_pattern], step)
                     for state in batch.states:
                         state.step = step
-                    for weight in compress(batch.switched, map(_constraint, map(_switch, batch.switched))):
+                    batch.update(arrays, rates[batch.lr_pattern], step)
+                    for weight in batch.constrained():
                         weight.constrain()
                 if self.average_decay is not None:
                     self._average(batch, 1 - self.average_decay)
@@ -232,21 +222,17 @@ class Optimizer:
             if batch.update is None and self.max_grad_norm is not None:
                 batch.updater.set_gradients(batch.weights, arrays)
         stepped = set()
-        for shim, native in self.natives.items():
+        for shim, native in self.history.natives.items():
             if id(shim.optimizer) not in stepped or not native.knows_its_parameters:
                 stepped.add(id(shim.optimizer))
                 native.step(parameters_of(shim))
 
     def _average(self, batch: Batch, share: float) -> None:
-        values = batch.updater.values(batch.weights)
-        before = list(map(self.averaged.get, batch.weights))
+        values = batch.updater.values()
+        before = list(map(self.history.averages.get, batch.weights))
         # The first average is the value itself.
         before = [batch.updater.widened(value) if old is None else old for old, value in zip(before, values)]
-        self.averaged |= zip(batch.weights, batch.updater.averaged(before, values, share))
-
-
-def parameters_of(shim: Shim) -> dict[str, Weight]:
-    return {name: weight for name, weight in shim.own_weights().items() if weight.is_parameter}
+        self.history.averages |= zip(batch.weights, batch.updater.averaged(before, values, share))
 
 
 def _sgd_rule(

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bridges.autodiff.values import Value, as_value, to_host
+from bridges.autodiff.values import Value, as_value
 from bridges.autodiff.weights import Weight
 from bridges.errors import CheckpointError
 from bridges.models.model import Model
-from bridges.training.archive import Description, Entry
-from bridges.training.keepers import keepers_of, shims_of
-from bridges.training.nestings import encode, entry_for
-from bridges.training.optimizers import Optimizer, parameters_of
+from bridges.training.archive import Description
+from bridges.training.entries import Entry, shims_of
+from bridges.training.keepers import keepers_of
+from bridges.training.nestings import encode
+from bridges.training.optimizers import Optimizer
 
 
 def contents(model: Model, optimizer: Optimizer | None) -> tuple[dict[str, Entry], Description]:
@@ -33,26 +34,11 @@ def contents(model: Model, optimizer: Optimizer | None) -> tuple[dict[str, Entry
         return entries, {}
     for prefix, shim in shims.items():
         generators = shim.random_state().items()
-        entries |= {f"random/{prefix}/{name}": Entry.holding(state) for name, state in generators}
+        entries |= {f"random/{prefix}/{name}": Entry.of_array(state) for name, state in generators}
         if scale := shim.loss_scale:
-            entries[f"scale/{prefix}"] = Entry.holding(np.array([scale.scale, scale.clean_passes]))
+            entries[f"scale/{prefix}"] = Entry.of_array(np.array([scale.scale, scale.clean_passes]))
     description: Description = {"optimizer": type(optimizer).__name__, "steps": optimizer.steps}
-    return entries | optimizer_entries(model, optimizer), description
-
-
-def optimizer_entries(model: Model, optimizer: Optimizer) -> dict[str, Entry]:
-    entries = {}
-    for name, weight in model.weights().items():
-        if state := optimizer.states.get(weight):
-            entries[f"step/{name}"] = Entry.holding(np.array(state.step))
-            entries |= {f"{slot}/{name}": _entry(held) for slot, held in state.slots.items()}
-        if weight in optimizer.averaged:
-            entries[f"average/{name}"] = entry_for(optimizer.averaged[weight])
-    for prefix, shim in shims_of(model).items():
-        if native := optimizer.natives.get(shim):
-            own = native.state(parameters_of(shim))
-            entries |= {f"native/{prefix}/{name}": entry_for(array) for name, array in own.items()}
-    return entries
+    return entries | optimizer.history.entries(weights, shims), description
 
 
 def saved_weights(model: Model) -> dict[str, Weight]:
@@ -62,8 +48,4 @@ def saved_weights(model: Model) -> dict[str, Weight]:
 
 
 def weight_entries(weights: Mapping[str, Weight]) -> dict[str, Entry]:
-    return {f"weights/{name}": _entry(weight) for name, weight in weights.items()}
-
-
-def _entry(weight: Weight) -> Entry:
-    return Entry(weight.shape, weight.dtype, lambda: to_host(as_value(weight.read())))
+    return {f"weights/{name}": Entry.of_weight(weight) for name, weight in weights.items()}

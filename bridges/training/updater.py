@@ -19,7 +19,7 @@ from bridges.training.rules import Rule, Slots
 # It takes the gradients, the learning rate and the number of the step, counted from 1.
 Update = Callable[[list[Array], float, int], None]
 
-_placement = attrgetter("placement")
+_placement, _gradient = attrgetter("placement"), attrgetter("gradient")
 
 
 @dataclass(eq=False)
@@ -42,43 +42,55 @@ def set_all(objects: Iterable[object], attribute: str, values: Iterable[object])
 
 
 class Updater:
-    """Runs the formulas in `rules` eagerly. A framework overrides what its own optimizers can do."""
+    """Does the arithmetic for some weights of one framework, device and dtype.
+
+    The base class runs the formulas in `rules` eagerly. A framework overrides what it can do faster.
+    """
 
     has_complex_adam = False
 
-    def __init__(self, arrays: Arrays) -> None:
-        self.arrays = arrays
+    def __init__(self, weights: list[Weight]) -> None:
+        self.weights, self.arrays = weights, weights[0].arrays
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Compile a function from arrays to a list of them."""
         return function
 
-    def compile_with_effects(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    @staticmethod
+    def compile_with_effects(function: Callable[..., Any]) -> Callable[..., Any]:
         """Compile any function, also one that assigns to variables."""
         return function
 
-    def new_slot(self, weight: Weight) -> Weight:
-        return Box(zeros(self.arrays, weight.shape, weight.dtype, weight.device), self.arrays)
+    @staticmethod
+    def new_slot(weight: Weight) -> Weight:
+        return Box(zeros(weight.arrays, weight.shape, weight.dtype, weight.device), weight.arrays)
 
-    def placements(self, weights: list[Weight]) -> object:
-        """Return something that changes when one of the weights moves to another device or dtype."""
-        return list(map(_placement, weights))
-
-    def values(self, weights: list[Weight]) -> list[Array]:
-        return [weight.read() for weight in weights]
-
-    def gradients(self, weights: list[Weight]) -> list[Array]:
-        return [weight.dense_gradient() for weight in weights]
-
-    def set_gradients(self, weights: list[Weight], gradients: Iterable[Array | None]) -> None:
+    @staticmethod
+    def set_gradients(weights: list[Weight], gradients: Iterable[Array | None]) -> None:
         set_all(weights, "gradient", gradients)
 
-    def prepare(self, rule: Rule, weights: list[Weight], states: list[State]) -> Update:
-        """Return the function that updates these weights, which have one device and dtype."""
+    def placement(self) -> object:
+        """Return something that changes when one of the weights moves to another device or dtype."""
+        return list(map(_placement, self.weights))
+
+    def values(self) -> list[Array]:
+        return [weight.read() for weight in self.weights]
+
+    def gradients(self) -> list[Array]:
+        if self._are_always_dense:
+            return list(map(_gradient, self.weights))
+        return [weight.dense_gradient() for weight in self.weights]
+
+    @functools.cached_property
+    def _are_always_dense(self) -> bool:
+        return all(type(weight).densify is Weight.densify for weight in self.weights)
+
+    def prepare(self, rule: Rule, states: list[State]) -> Update:
+        """Return the function that updates the weights and these states of theirs."""
 
         def update(gradients: list[Array], lr: float, step: int) -> None:
             scalars = rule.scalars(lr, step)
-            for weight, gradient, state in zip(weights, gradients, states):
+            for weight, gradient, state in zip(self.weights, gradients, states):
                 slots = {name: slot.read() for name, slot in state.slots.items()}
                 param, slots = self.apply(rule, weight.read(), gradient, slots, scalars)
                 weight.write(self.arrays.plain(param))

@@ -1,8 +1,9 @@
 """One compiled update for all of a step's JAX arrays, and optax as a stage's own optimizer."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
-from operator import attrgetter
+from operator import attrgetter, call, is_
 from typing import Any
 
 import jax
@@ -13,11 +14,12 @@ import optax
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Box, Weight
 from bridges.frameworks.jax.arrays import ARRAYS
-from bridges.training.natives import NativeOptimizer, Stored, check_shapes
+from bridges.training.entries import Entry
+from bridges.training.natives import NativeOptimizer, check_shapes
 from bridges.training.rules import AdamRule, Rule, Slots, descent_gradient
 from bridges.training.updater import State, Update, Updater, set_all
 
-_array = attrgetter("array")
+_array, _read = attrgetter("array"), attrgetter("read")
 
 
 # Only the slots are donated. The user, or a pass that is still open, may hold the old parameters.
@@ -29,7 +31,11 @@ def _step(
     numbers = tuple(scalars.astype(jnp.promote_types(params[0].dtype, "float32")))
     # optax's AMSGrad and momentum differ from torch's, and it rounds beta in half precision.
     uses_optax = isinstance(rule, AdamRule) and not rule.amsgrad and params[0].itemsize >= 4
-    apply = functools.partial(_adam, rule) if uses_optax else functools.partial(Updater(ARRAYS).apply, rule)
+    apply = (
+        functools.partial(_adam, rule)
+        if uses_optax
+        else functools.partial(Updater([Box(params[0], ARRAYS)]).apply, rule)
+    )
     held = iter(slots)
     results = [
         apply(param, gradient, {name: next(held) for name in rule.slots}, numbers)
@@ -56,21 +62,44 @@ class _Slot(Box):
 
 
 class JaxUpdater(Updater):
-    def new_slot(self, weight: Weight) -> Weight:
+    def __init__(self, weights: list[Weight]) -> None:
+        super().__init__(weights)
+        self._results: list[weakref.ref[jax.Array]] = []
+        self._placement: object = None
+
+    def placement(self) -> object:
+        """Weights that still hold the results of the last update have not moved."""
+        if not self._results or not all(map(is_, self.values(), map(call, self._results))):
+            self._results, self._placement = [], super().placement()
+        return self._placement
+
+    def values(self) -> list[Array]:
+        return list(map(call, map(_read, self.weights)))
+
+    def _bind(self, arrays: list[Array]) -> None:
+        for weight, array in zip(self.weights, arrays):
+            weight.bind(array)
+        self._results = list(map(weakref.ref, arrays))
+
+    @staticmethod
+    def new_slot(weight: Weight) -> Weight:
         return _Slot(ARRAYS.zeros(weight.shape, weight.dtype, weight.device), ARRAYS)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)
 
-    def prepare(self, rule: Rule, weights: list[Weight], states: list[State]) -> Update:
+    def prepare(self, rule: Rule, states: list[State]) -> Update:
         slots = [state.slots[name] for state in states for name in rule.slots]
 
         def update(gradients: list[Array], lr: float, step: int) -> None:
             scalars = np.array(rule.scalars(lr, step), "float64")
-            params, arrays = _step(rule, self.values(weights), gradients, list(map(_array, slots)), scalars)
+            params, arrays = _step(rule, self.values(), gradients, list(map(_array, slots)), scalars)
             set_all(slots, "array", arrays)
-            for weight, param in zip(weights, params):
-                weight.bind(param)
+            try:
+                self._bind(params)
+            except KeyboardInterrupt:  # It came from no SIGINT, which would wait. The old slots are gone.
+                self._bind(params)
+                raise
 
         return update
 
@@ -110,7 +139,7 @@ class OptaxOptimizer(NativeOptimizer):
         self._params(weights)
         return {str(index): jnp.asarray(leaf) for index, leaf in enumerate(jax.tree.leaves(self._state))}
 
-    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Entry]) -> Callable[[], None]:
         shapes = {name: leaf.shape for name, leaf in self.state(weights).items()}
         check_shapes(state, shapes)
 

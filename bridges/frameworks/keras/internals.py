@@ -114,3 +114,13 @@ def recount_tracked(layer: Any) -> None:
     """Make a copied layer's tracker know the copies that it holds, in place of the originals."""
     tracker = layer._tracker
     tracker.stored_ids = {kind: set(map(id, store)) for kind, (_, store) in tracker.config.items()}
+
+
+def inner_layers(layer: Any, recursive: bool) -> list[Any]:
+    """Return the layers inside a layer of `keras` or `tf_keras`. Only a model lists them in public."""
+    return list(layer._flatten_layers(include_self=False, recursive=recursive))
+
+
+def stepped_variables(optimizer: Any) -> list[Any]:
+    """Return the model's variables for which an optimizer was built."""
+    return list(optimizer._trainable_variables)

@@ -8,7 +8,9 @@ import keras
 
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
-from bridges.training.natives import NativeOptimizer, Stored, check_shapes
+from bridges.frameworks.keras import internals
+from bridges.training.entries import Entry
+from bridges.training.natives import NativeOptimizer, check_shapes
 from bridges.training.updater import updater_class
 
 
@@ -31,14 +33,14 @@ class KerasOptimizer(NativeOptimizer):
         if ready not in self._steps:
             arrays = ready[0].arrays
             apply = functools.partial(_apply, self.optimizer, [_variable(weight) for weight in ready])
-            self._steps[ready] = updater_class(arrays)(arrays).compile_with_effects(apply)
+            self._steps[ready] = updater_class(arrays).compile_with_effects(apply)
         self._steps[ready]([weight.dense_gradient() for weight in ready])
 
     def state(self, weights: Mapping[str, Weight]) -> dict[str, Array]:
         self._build(weights)
         return {str(index): variable for index, variable in enumerate(self.optimizer.variables)}
 
-    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Entry]) -> Callable[[], None]:
         variables = self.state(weights)
         check_shapes(state, {name: variable.shape for name, variable in variables.items()})
 
@@ -62,6 +64,10 @@ def _apply(optimizer: Any, variables: list[Any], gradients: list[Array]) -> None
             for gradient, variable in zip(gradients, variables)
         ]
     optimizer.apply(gradients, variables)
+
+
+def constraint_reader(variables: list[Any]) -> Callable[[Any], object]:
+    return internals.field_reader(variables, "constraint")
 
 
 def adopt(optimizer: object) -> NativeOptimizer | None:

@@ -12,7 +12,8 @@ import numpy as np
 from bridges.arrays.convert import to_numpy
 from bridges.arrays.registry import arrays_of
 from bridges.errors import CheckpointError
-from bridges.training.archive import Entry
+from bridges.frameworks.keras import internals
+from bridges.training.entries import Entry
 from bridges.training.keepers import HostKeeper, Keeper, hosted_model, state_pieces
 
 _PROTOCOL = ("save_own_variables", "load_own_variables", "save_assets", "load_assets")
@@ -167,7 +168,7 @@ def _is_foreign(name: str, value: object, library: Any) -> bool:
 def _direct_layers(layer: Any) -> list[Any]:
     if hasattr(layer, "get_layer"):
         return list(layer.layers)
-    return list(layer._flatten_layers(include_self=False, recursive=False))
+    return internals.inner_layers(layer, recursive=False)
 
 
 def find_parts(owner: object) -> dict[str, object] | None:

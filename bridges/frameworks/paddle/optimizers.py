@@ -7,7 +7,8 @@ import paddle
 
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
-from bridges.training.natives import NativeOptimizer, Stored, check_shapes
+from bridges.training.entries import Entry
+from bridges.training.natives import NativeOptimizer, check_shapes
 
 
 class PaddleOptimizer(NativeOptimizer):
@@ -34,7 +35,7 @@ class PaddleOptimizer(NativeOptimizer):
             if key.startswith(weight.holder.name + "_")
         }
 
-    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Entry]) -> Callable[[], None]:
         entries = {key: key.partition("/") for key in state}
         check_shapes(
             state, {key: state[key].shape for key, (name, _, _) in entries.items() if name in weights}

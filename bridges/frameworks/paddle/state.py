@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from bridges.errors import CheckpointError
-from bridges.training.archive import Entry
+from bridges.training.entries import Entry
 from bridges.training.keepers import Keeper
 
 

@@ -4,39 +4,42 @@ Keras's optimizers differ from torch's in epsilon, momentum and decay, so Adam c
 that lies under them, with the bias corrections worked out beforehand.
 """
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from bridges.arrays.crossing import from_host
-from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name
 from bridges.frameworks.tensorflow.functions import Graph
 from bridges.frameworks.tensorflow.weights import TensorFlowWeight
-from bridges.models.traces import remembered
 from bridges.training.rules import AdamRule, Rule, descent_gradient
 from bridges.training.updater import State, Update, Updater
 
 
 class TensorFlowUpdater(Updater):
-    def __init__(self, arrays: Arrays) -> None:
-        super().__init__(arrays)
-        self._updates: dict[Hashable, Graph] = {}
+    def __init__(self, weights: list[Weight]) -> None:
+        super().__init__(weights)
+        self._states: list[State] | None = None
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        graphs: dict[Hashable, Graph] = {}
+        """Trace at the first call. The weights fix the shapes and dtypes of all later ones."""
+        graph: Graph | None = None
 
         def call(*tensors: Array) -> Any:
-            kinds = tuple([(tuple(x.shape), x.dtype, x.device) for x in tensors])
-            specs = map(tf.TensorSpec.from_tensor, tensors)
-            return remembered(graphs, kinds, lambda: Graph(function, list(specs)))(tensors)
+            nonlocal graph
+            if graph is None:
+                graph = Graph(function, list(map(tf.TensorSpec.from_tensor, tensors)), may_fail=False)
+            return graph(tensors)
 
         return call
 
-    def compile_with_effects(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    @staticmethod
+    def compile_with_effects(function: Callable[..., Any]) -> Callable[..., Any]:
         return tf.function(function, autograph=False)  # type: ignore[no-any-return]
 
     def number(self, number: float) -> Any:
@@ -48,26 +51,34 @@ class TensorFlowUpdater(Updater):
     def cast(self, x: Array, dtype: Any) -> Array:
         return tf.cast(x, dtype)
 
-    def new_slot(self, weight: Weight) -> Weight:
+    @staticmethod
+    def new_slot(weight: Weight) -> Weight:
         with tf.device(device_name(weight.device)):
             return TensorFlowWeight(tf.Variable(tf.zeros(weight.shape, weight.holder.dtype), trainable=False))
 
-    def placements(self, weights: list[Weight]) -> None:
+    def placement(self) -> None:
         """A variable never leaves its device or dtype."""
 
-    def prepare(self, rule: Rule, weights: list[Weight], states: list[State]) -> Update:
+    def values(self) -> list[Array]:
+        return list(self._read(()))
+
+    @functools.cached_property
+    def _read(self) -> Graph:
+        return Graph(super().values, [], only_moves=True)
+
+    def prepare(self, rule: Rule, states: list[State]) -> Update:
         def traced(scalars: Array, *gradients: Array) -> None:
             numbers = tf.unstack(tf.cast(scalars, self.widened(gradients[0]).dtype))
-            for weight, gradient, state in zip(weights, gradients, states):
+            for weight, gradient, state in zip(self.weights, gradients, states):
                 slots = {name: slot.holder for name, slot in state.slots.items()}
                 _update(self, rule, weight.holder, gradient, slots, numbers)
 
-        specs = [tf.TensorSpec([len(rule.scalars(0, 1))], tf.float64)]
-        specs += [tf.TensorSpec(weight.shape, weight.holder.dtype) for weight in weights]
-        graph = remembered(self._updates, tuple(states), lambda: Graph(traced, specs, may_fail=False))
+        if states != self._states:
+            self._states, self._graph = states, self.compile(traced)
+        graph = self._graph
 
         def update(gradients: list[Array], lr: float, step: int) -> None:
-            graph([from_host(np.array(rule.scalars(lr, step), "float64"), ARRAYS, "cpu"), *gradients])
+            graph(from_host(np.array(rule.scalars(lr, step), "float64"), ARRAYS, "cpu"), *gradients)
 
         return update
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bridges.arrays.framework import Array
 from bridges.errors import CheckpointError
 from bridges.frameworks.keras.state import layer_parts
-from bridges.training.archive import Entry
+from bridges.training.entries import Entry
 from bridges.training.keepers import Keeper
 
 _MUTABLE_TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
@@ -64,6 +65,14 @@ class PythonStateKeeper(Keeper):
     def restore(self, state: Any, misfits: Mapping[str, Entry]) -> None:
         if state is not None:
             self.holder.deserialize(state)
+
+
+def in_own_memory(array: Array) -> Array:
+    """TensorFlow's allocator keeps what a variable gives up, so the new values must come from there too."""
+    if "CPU" not in array.device:
+        return array
+    with tf.device(array.device):
+        return tf.raw_ops.DeepCopy(x=array)
 
 
 def find_parts(owner: Any) -> dict[str, object] | None:

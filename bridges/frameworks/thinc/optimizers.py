@@ -8,7 +8,8 @@ import thinc.api
 
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
-from bridges.training.natives import NativeOptimizer, Stored, check_shapes
+from bridges.training.entries import Entry
+from bridges.training.natives import NativeOptimizer, check_shapes
 
 _TABLES = ("mom1", "mom2", "averages", "nr_update", "last_seen")
 
@@ -34,7 +35,7 @@ class ThincOptimizer(NativeOptimizer):
             if (held := (getattr(self.optimizer, table) or {}).get(_key(weight))) is not None
         }
 
-    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Entry]) -> Callable[[], None]:
         known = {f"{table}/{name}": (table, weight) for table in _TABLES for name, weight in weights.items()}
         check_shapes(state, {key: stored.shape for key, stored in state.items() if key in known})
 

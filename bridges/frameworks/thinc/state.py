@@ -6,7 +6,7 @@ from typing import Any
 
 import thinc.api
 
-from bridges.training.archive import Entry
+from bridges.training.entries import Entry
 from bridges.training.keepers import Keeper, hosted_model
 
 

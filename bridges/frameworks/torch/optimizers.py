@@ -18,11 +18,13 @@ from bridges.autodiff.weights import Box, Weight
 from bridges.errors import CheckpointError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
-from bridges.training.natives import NativeOptimizer, Stored
+from bridges.training.entries import Entry
+from bridges.training.natives import NativeOptimizer
 from bridges.training.rules import AdamRule, Rule, SGDRule
 from bridges.training.updater import State, Update, Updater, set_all
 
 _holder, _grad = attrgetter("holder"), attrgetter("holder.grad")
+_is_sparse = attrgetter("is_sparse")
 
 
 class _Slot(Box):
@@ -33,28 +35,32 @@ class _Slot(Box):
 class TorchUpdater(Updater):
     has_complex_adam = True
 
-    def new_slot(self, weight: Weight) -> Weight:
+    @staticmethod
+    def new_slot(weight: Weight) -> Weight:
         with torch.inference_mode(False):
             return _Slot(torch.zeros_like(weight.read()), ARRAYS)
 
-    def values(self, weights: list[Weight]) -> list[Tensor]:
-        return list(map(Tensor.detach, map(_holder, weights)))
+    def values(self) -> list[Tensor]:
+        return list(map(Tensor.detach, map(_holder, self.weights)))
 
-    def gradients(self, weights: list[Weight]) -> list[Tensor]:
-        return [gradient.to_dense() if gradient.is_sparse else gradient for gradient in map(_grad, weights)]
+    def gradients(self) -> list[Tensor]:
+        gradients = list(map(_grad, self.weights))
+        return list(map(Tensor.to_dense, gradients)) if any(map(_is_sparse, gradients)) else gradients
 
-    def set_gradients(self, weights: list[Weight], gradients: Iterable[Tensor | None]) -> None:
+    @staticmethod
+    def set_gradients(weights: list[Weight], gradients: Iterable[Tensor | None]) -> None:
         set_all(map(_holder, weights), "grad", gradients)
 
-    def prepare(self, rule: Rule, weights: list[Weight], states: list[State]) -> Update:
-        params = list(map(_holder, weights))
+    def prepare(self, rule: Rule, states: list[State]) -> Update:
+        params = list(map(_holder, self.weights))
         slots = [[state.slots[name].read() for state in states] for name in rule.slots]
         if isinstance(rule, AdamRule):
             return functools.partial(_adam, rule, params, slots)
         return functools.partial(_sgd, rule, params, slots)
 
     def norm(self, gradients: list[Tensor]) -> float:
-        return float(torch.nn.utils.get_total_norm([g.float() if g.itemsize < 4 else g for g in gradients]))
+        wide = gradients if gradients[0].itemsize >= 4 else list(map(Tensor.float, gradients))
+        return float(torch.nn.utils.get_total_norm(wide, foreach=wide[0].is_cpu or wide[0].is_cuda))
 
     def scaled(self, gradients: list[Tensor], factor: float) -> list[Tensor]:
         return [gradient * factor for gradient in gradients]
@@ -151,7 +157,7 @@ class TorchOptimizer(NativeOptimizer):
         text = json.dumps([type(self.optimizer).__name__, saved["param_groups"]], default=float)
         return entries | {"groups": np.frombuffer(text.encode(), "uint8")}
 
-    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Stored]) -> Callable[[], None]:
+    def plan_load(self, weights: Mapping[str, Weight], state: Mapping[str, Entry]) -> Callable[[], None]:
         kind, groups = json.loads(state["groups"].read().tobytes()) if "groups" in state else (None, [])
         name, own = type(self.optimizer).__name__, self.optimizer.state_dict()["param_groups"]
         if kind != name or [group["params"] for group in groups] != [group["params"] for group in own]:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from bridges.arrays.convert import to_torch
 from bridges.errors import CheckpointError
 from bridges.frameworks.torch import internals
-from bridges.training.archive import Entry
+from bridges.training.entries import Entry
 from bridges.training.keepers import HostKeeper, Keeper, hosted_model, state_pieces
 
 _PROTOCOL = (
