@@ -78,7 +78,7 @@ class History:
         changes: list[Change] = [  # A stage's own optimizer may still refuse, so those go first.
             self.natives[shim].plan_load(parameters_of(shim), under(entries, f"native/{prefix}/"))
             for prefix, shim in shims.items()
-            if shim in self.natives and shim.guest.is_built()
+            if shim in self.natives
         ]
         for name, weight in weights.items():
             if average := entries.get(f"average/{name}"):

@@ -100,18 +100,17 @@ class Load:
             raise CheckpointError("the checkpoint has no step count, so it is damaged. Copy or save it again")
 
     def check_weights(self, is_final: Callable[[str], bool]) -> None:
-        weights = self.weights
         for name in filter(is_final, self.values):
-            if name not in weights and name.startswith(self.unbuilt):
+            if name not in self.weights and name.startswith(self.unbuilt):
                 raise CheckpointError(
                     f"the model has no weight {name!r} yet. Call it once before loading, or load into what "
                     "bridges.wrap returned and then call that"
                 )
-            if name not in weights:
+            if name not in self.weights:
                 raise CheckpointError(
                     f"the checkpoint has the entry {name!r}, but the model has no such weight"
                 )
-        for name, weight in weights.items():
+        for name, weight in self.weights.items():
             if is_final(name):
                 check_fit(self.values.get(name), repr(name), weight, weight.dtype)
 
@@ -139,11 +138,10 @@ class Load:
 
     def plan_rest(self) -> list[Change]:
         """Check what comes after the weights, and return the changes that it makes."""
-        weights = self.weights
-        changes: list[Change] = [functools.partial(_drop_gradients, weights)]
+        changes: list[Change] = [functools.partial(_drop_gradients, self.weights)]
         if self.optimizer is not None:
             shims = {prefix: shim for prefix, shim in self.shims.items() if prefix not in self.waiting}
-            changes = self.optimizer.history.plan_load(self.stored.entries, weights, shims) + changes
+            changes = self.optimizer.history.plan_load(self.stored.entries, self.weights, shims) + changes
             if self.only is None:
                 changes.append(functools.partial(self.set_counters, self.optimizer))
         for prefix in self.waiting:

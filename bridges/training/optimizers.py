@@ -123,7 +123,8 @@ class Optimizer:
         Optimizer.__init__(self, *state["arguments"])
         self.steps = state["steps"]
         entries = {name: Entry.of_array(array) for name, array in state["arrays"].items()}
-        for change in self.history.plan_load(entries, self.model.weights(), shims_of(self.model)):
+        built = {prefix: shim for prefix, shim in shims_of(self.model).items() if shim.guest.is_built()}
+        for change in self.history.plan_load(entries, self.model.weights(), built):
             change()
 
     # Planning. A warm step finds that the last plan still holds, with no Python call for each parameter.

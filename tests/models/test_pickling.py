@@ -33,6 +33,11 @@ def test_what_its_framework_cannot_serialise_is_refused(name):
         pickle.dumps(build(name, call=False).model)
 
 
+def test_a_paddle_optimizer_is_refused():
+    with pytest.raises(br.UnsupportedOperationError, match="Paddle optimizer"):
+        pickle.dumps(with_own_sgd("paddle", 0.1))
+
+
 def test_the_options_of_wrap_are_kept():
     options = {"training": False, "no_grad": 0, "mixed_precision": "float16", "copy": False}
     model, x = br.wrap(build("torch", True).raw, name="encoder", **options), data(6, 4)
@@ -101,7 +106,7 @@ def test_a_jax_function_keeps_its_state():
     assert_trees_close(round_trip(model)(data(4)), data(4) ** 2 + 1)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", [name for name in ONE_OF_EACH if name != "paddle"])
 def test_an_optimizer_goes_on_where_it_was(name):
     model = br.chain(with_own_sgd(name, 0.05, momentum=0.9), torch.nn.Linear(3, 3))
     optimizer = br.Adam(model, lr=0.05, average_decay=0.5, groups={"1.bias": {"amsgrad": True}})

@@ -174,6 +174,20 @@ def test_a_keras_vocabulary_decides_the_shapes_of_weights_that_come_later():
     assert_trees_close(transfer(first, second)(NUMBERS), expected)
 
 
+def test_a_keras_text_model_that_was_never_called():
+    keras = need("keras")
+    if BACKEND != "tensorflow":
+        pytest.skip("lookups compute with TensorFlow")
+
+    def make():
+        layers = keras.layers.TextVectorization(9, output_sequence_length=2), keras.layers.Embedding(9, 2)
+        return br.wrap(keras.Sequential([keras.Input((1,), dtype="string"), *layers]))
+
+    first, x = make(), need("tensorflow").constant(WORDS)
+    first.model.layers[0].adapt(WORDS)
+    assert_trees_close(transfer(first, make()).model(x), first.model(x))
+
+
 def test_a_keras_layers_own_variables_and_assets():
     keras = need("keras")
 
@@ -242,6 +256,12 @@ def test_thincs_attributes():
     api = need("thinc.api")
     first, second = (api.HashEmbed(2, 50, seed=seed).initialize() for seed in (1, 2))
     x = np.arange(5, dtype="uint64")
+    assert_trees_close(transfer(first, second).predict(x), first.predict(x))
+
+
+def test_the_keras_guest_of_a_thinc_host():
+    first, second = (br.as_thinc(keras_normalizing(adapt)) for adapt in (True, False))
+    x = NUMBERS.astype("float32")
     assert_trees_close(transfer(first, second).predict(x), first.predict(x))
 
 

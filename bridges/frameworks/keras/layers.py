@@ -77,8 +77,10 @@ class LayerGuest(WatchedGuest):
     def is_built(self) -> bool:
         if not self._was_built:  # A subclass can count as built before the layers in it are.
             self.weights()
+            # `TextVectorization` never builds its lookup layer, which has no weights anyway.
+            lookups = self.library.layers.StringLookup
             self._was_built = self.owner.built and all(
-                layer.built or self.was_called for layer in self.layers
+                layer.built or self.was_called or isinstance(layer, lookups) for layer in self.layers
             )
         return self._was_built
 

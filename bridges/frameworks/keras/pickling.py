@@ -60,7 +60,7 @@ def _switches(owner: Any, library: str) -> list[Any]:
 
 def _own_objects(holders: Iterable[object], library: str) -> dict[str, object]:
     """Return the user's classes and functions among these objects and their attributes, by their names."""
-    found = []
+    found: list[type | FunctionType] = []
     for holder in holders:
         for value in (holder, *getattr(holder, "__dict__", {}).values()):
             items = (

@@ -40,7 +40,9 @@ class ThincWeight(Weight):
         self.node.set_param(self.name, array)
 
     def write(self, array: Array) -> None:
-        self.read()[...] = array
+        held = self.read()
+        held[...] = array
+        self.bind(held)  # A hosted model's parameter may have been a copy.
 
 
 class ThincGuest(Guest):

@@ -82,7 +82,7 @@ class StateDictKeeper(Keeper):
         state = self.collect()
         values = state["others"].values() if state else ()
         clones = {
-            id(x): x.clone() for x in values if isinstance(x, Tensor)
+            id(x): x.clone() for x in values if isinstance(x, Tensor) and x.layout in _SPARSE_PARTS
         }  # `deepcopy` refuses some layouts.
         return functools.partial(self.restore, copy.deepcopy(state, clones), {})
 
