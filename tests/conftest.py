@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Several frameworks share each test process. JAX gets two CPU devices, to make sharded arrays.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -29,6 +30,14 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def ctrl_c():
+    """Makes SIGINT raise `KeyboardInterrupt`, also in a process that was started in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="session")

@@ -27,11 +27,11 @@ def run_in_place(
     if call.batch is not None:
         raise CannotBatch
     lock.is_run_in_place = True
+    # Calls of one group need the same flags.
+    group = call.mode[:2], call.is_direct and not call.is_pinned, bool(call.tracked or call.weights)
     why = "the model may write to its weights"
     values = {w: Value(x, w.arrays).to(w.arrays, w.device, why=why) for w, x in call.values.items()}
-    setting = _Setting(
-        lock, None if values or call.replayable or call.is_trial else call.mode[:2], values, switch
-    )
+    setting = _Setting(lock, None if values or call.is_trial else group, values, switch)
 
     def forward() -> Result | None:
         result = work(call._replace(values={}))
@@ -41,6 +41,8 @@ def run_in_place(
     result = setting.run(forward)
     if result is None or result.pullback is None:
         return result
+    if call.replayable:  # Its backward pass puts the model's own gradients aside.
+        setting = _Setting(lock, None, values, switch)
     return result._replace(pullback=_InPlacePullback(result.pullback, setting))
 
 

@@ -44,7 +44,8 @@ class Model:
     batches = True  # Whether `run` can take arrays with an extra leading axis, under a host's `vmap`.
     needs_values = False  # Whether `run` reads the values of arrays, which a host's tracers do not have.
     lock: ModelLock | None = None
-    eager_reason: str | None = None
+    eager_reason: str | None = None  # Why the last call was not compiled, in a framework that compiles.
+    _plans: Mapping[Signature, Plan] = {}
 
     def run(self, run: Pass, args: Args, kwargs: Kwargs) -> Any:
         """Compute the outputs. Arrays come and go as `Value`s, each in the framework that made it."""
@@ -73,11 +74,11 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Inference. Outputs come in the framework and on the device of the first array argument."""
-        return self.plan(_INFERENCE)((), (), None, args, kwargs).deliver()
+        return (self._plans.get(_INFERENCE) or self.plan(_INFERENCE))((), (), None, args, kwargs).deliver()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Derivative]:
         """A training pass: the outputs, and the function that takes their gradient."""
-        done = self.plan(_TRAINING)((), (), None, args, kwargs)
+        done = (self._plans.get(_TRAINING) or self.plan(_TRAINING))((), (), None, args, kwargs)
         return done.deliver(), done.derivative
 
     def apply(

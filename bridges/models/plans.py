@@ -25,6 +25,8 @@ from bridges.models.special import home_of
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+_LEAF = trees.flatten(None)[1]
+
 
 class Signature(NamedTuple):
     """What stays the same from one call of a plan to the next.
@@ -116,7 +118,7 @@ class Plan:
                 run.seeds = seeds_from(key)
 
         packed = ArgsKwargs(args, kwargs) if kwargs else args[0] if len(args) == 1 else args
-        leaves, inputs = trees.flatten(packed)
+        leaves, inputs = ([packed], _LEAF) if type(packed) in trees.leaf_types else trees.flatten(packed)
         sources: list[Hashable | None] = [None] * len(leaves)
         for index, leaf in enumerate(leaves):
             value = leaves[index] = as_value(leaf)
@@ -139,7 +141,7 @@ class Plan:
         else:
             y = self._run_batch(run, key, args, kwargs)
 
-        run.outputs, run.structure = trees.flatten(y)
+        run.outputs, run.structure = ([y], _LEAF) if type(y) is Value else trees.flatten(y)
         if run.penalties:
             run.penalty = ops.add(run.tape, run.penalties)
         if run.tape is not None:

@@ -44,6 +44,14 @@ def flags_off_the_model(
     return tree.flags[training, before]
 
 
+def needs_original(tree: ModuleTree) -> bool:
+    """Whether some calls cannot run off the user's model, so that all of them must take its lock."""
+    before = tuple(map(IS_TRAINING, tree.modules))
+    return not tree.is_replicable or (
+        tree.has_own_train and flags_off_the_model(tree, not before[0], before) is None
+    )
+
+
 def _try_own_train(tree: ModuleTree, training: bool, before: tuple[bool, ...]) -> tuple[bool, ...] | None:
     traps = [
         (index, table, name, _Untouchable())

@@ -42,6 +42,10 @@ class _SortedWeights:
         self.state = [weight for weight in self.all if not weight.is_parameter]
         self.seeds = [weight for weight in self.all if weight.is_seed]
         self.is_built = guest.is_built()
+        self.may_regularize = type(guest).regularizers is not Guest.regularizers
+        # The guest's device is looked up again only when its first weight or its pin has moved.
+        self.first = next((weight for weight in self.all if not weight.is_seed), None)
+        self.device: tuple[object, str | None] = None, None
 
 
 class Shim(Stage):
@@ -229,7 +233,12 @@ class Shim(Stage):
         if mask is not None and guest.takes_masks(mode):
             values, structure = trees.flatten(Inputs(args, kwargs, masks_of(values)))
 
-        device = None if run.traced and not run.traced.mutable else self.device(weights)
+        device = None
+        if not run.traced or run.traced.mutable:
+            placement = self.pinned_device, known.first and known.first.placement
+            if placement != known.device[0]:
+                known.device = placement, self.device(weights)
+            device = known.device[1]
         if device is None:
             arrived = next((leaf.device for leaf in values if type(leaf) is Value), "cpu")
             device = arrived if run.traced else choose_device(self.arrays, run.device, arrived)
@@ -257,7 +266,12 @@ class Shim(Stage):
                 leaves[index] = run.traced.stop_gradient(leaves[index])
             for weight in set(known.parameters if run.frozen else ()).difference(run.thawed):
                 own[weight] = run.traced.stop_gradient(own[weight] if weight in own else weight.read())
-        if mode.penalized and not run.frozen and (regularizers := guest.regularizers()):
+        if (
+            known.may_regularize
+            and mode.penalized
+            and not run.frozen
+            and (regularizers := guest.regularizers())
+        ):
             mode = mode._replace(regularizers=tuple(r for r in regularizers if r not in run.regularized))
 
         call = Call(
@@ -265,10 +279,11 @@ class Shim(Stage):
             *(run.is_pure, own, run.batch, run.mapped and run.mapped.intersection(own), run.is_trial),
             *(run.traced is not None, run.frozen or self.training is not None),
         )
-        if self.isolates and run.seeds is None and not generators.are_borrowed:
+        seed = run.seeds and next(run.seeds)
+        if self.isolates and not (guest.may_draw and (seed is not None or generators.are_borrowed)):
             result = self.execute(call)
         else:
-            result = self._execute_with_generators(call, known.seeds, run.seeds and next(run.seeds))
+            result = self._execute_with_generators(call, known.seeds, seed)
         if result is None:
             return self.compute(run, label, args, kwargs)
         if run.values:

@@ -208,3 +208,25 @@ def test_stages_appear_in_the_torch_profiler():
     with torch.profiler.profile() as trace:
         pipeline.forward(X)[1](X)
     assert {"encoder (Linear) forward", "head (dense) backward"} <= {event.name for event in trace.events()}
+
+
+def test_permute_between_channels_first_and_last_copies_nothing_that_lies_right():
+    torch, keras = need("torch"), need("keras")
+    conv, dense, x = (
+        torch.nn.Conv2d(3, 4, 1).to(memory_format=torch.channels_last),
+        keras.layers.Dense(2),
+        data(2, 5, 6, 3),
+    )
+    pipeline = br.chain(br.permute(0, 3, 1, 2), conv, br.permute(0, 2, 3, 1), dense)
+    pipeline(x)
+    with br.record_transfers() as log:
+        y = pipeline(x)
+    assert not [entry for entry in log.copies if entry.source == "torch" and "contiguous" in entry.reason]
+    given, kernel = torch.tensor(x, requires_grad=True), br.to_torch(dense.kernel, copy=True)
+    expected = conv(given.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) @ kernel
+    dx = pipeline.forward(x)[1](y)
+    assert_trees_close((y, dx), (expected, torch.autograd.grad(expected, given, torch.tensor(y))[0]))
+    with pytest.raises(br.ArgumentError, match=r"needs one array with 4 axes, but got shape \(2, 2\)"):
+        pipeline(data(2, 2))
+    with pytest.raises(br.ArgumentError, match="each axis once"):
+        br.permute(0, 0, 1)

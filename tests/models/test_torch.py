@@ -147,3 +147,113 @@ def test_adam_with_channels_last_weights_follows_torch():
         for optimizer in optimizers:
             optimizer.step()
     assert_trees_close(model.parameters(), dict(twin.named_parameters()), atol=1e-4)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.body, self.head = nn.Embedding(7, 4), nn.Linear(4, 4), nn.Linear(4, 3)
+
+    def forward(self, ids):
+        return self.head(torch.utils.checkpoint.checkpoint(self.body, self.table(ids), use_reentrant=True))
+
+
+@pytest.mark.parametrize("training", [None, False])
+def test_a_reentrant_checkpoint_loses_no_gradient(training):
+    need("torch.utils.checkpoint")
+    module, ids = Checkpointed(), np.arange(6)
+    module(torch.tensor(ids)).backward(torch.tensor(DY))
+    expected = {name: p.grad for name, p in module.named_parameters()}
+    module.zero_grad()
+    model = br.wrap(module, training=training)
+    assert_trees_close(model.apply((ids,)).vjp(DY)[1], expected)
+    assert not model.gradients()
+    model.forward(ids)[1](DY, inputs=False)
+    assert_trees_close(model.gradients(), expected)
+
+
+def test_gradient_hooks_run_once_and_see_a_real_backward():
+    module, seen = nn.Linear(4, 3), []
+    expected = native_gradients(module, module(torch.tensor(X)), DY)
+    module.weight.register_hook(lambda gradient: -gradient)
+    module.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
+    model = br.wrap(module)
+    model.forward(X)[1](DY, inputs=False)
+    assert_trees_close((module.weight.grad, seen), (-expected["weight"], [expected["bias"]]))
+    assert_trees_close(model.apply((X,)).vjp(DY)[1]["weight"], -expected["weight"])
+
+
+def test_a_gradient_that_is_a_view_of_dy_is_not_the_callers_memory():
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.zeros(18))
+
+        def forward(self):
+            return self.shift.view(6, 3)
+
+    for dy in (DY.copy(), torch.tensor(DY)):
+        model = br.wrap(Shift())
+        model.forward()[1](dy)
+        dy[...] = 0
+        assert_trees_close(model.gradients()["shift"], DY.ravel())
+
+
+def test_a_module_that_a_function_closes_over_gets_no_gradient():
+    need("torch.utils.checkpoint")
+    module = Checkpointed().body
+    for call in (module, lambda x: torch.utils.checkpoint.checkpoint(module, x, use_reentrant=False)):
+        dx = br.wrap(lambda x: call(x), framework="torch").forward(X)[1](X)  # noqa: B023
+        assert_trees_close(dx, torch.tensor(X) @ module.weight)
+        assert module.weight.grad is None
+
+
+def test_a_model_that_differentiates_inside():
+    class ForceField(nn.Sequential):
+        def forward(self, x):
+            energy = super().forward(x.requires_grad_()).sum()
+            return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    module = ForceField(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1, bias=False))
+    force = module(torch.tensor(X))
+    expected, model = native_gradients(module, force, X), br.wrap(module)
+    assert_trees_close(model(X), force)
+    assert_trees_close(model.apply((X,), inputs=False).vjp(X, inputs=False)[1], expected)
+    model.forward(X)[1](X)
+    assert_trees_close(model.gradients(), expected)
+
+
+def test_a_target_that_torch_cannot_differentiate_by_is_named():
+    signs = np.sign(DY)
+    with pytest.raises(br.UnsupportedOperationError, match="no_grad='target'"):
+        br.wrap(nn.SoftMarginLoss()).forward(DY, signs)
+    x = torch.tensor(DY, requires_grad=True)
+    expected = torch.autograd.grad(nn.SoftMarginLoss()(x, torch.tensor(signs)), x)[0]
+    assert_trees_close(br.wrap(nn.SoftMarginLoss(), no_grad="target").forward(DY, signs)[1]()[0], expected)
+
+
+@pytest.mark.parametrize("where", ["layer", "parent", "everywhere"])
+def test_a_hook_that_works_in_place_does_not_edit_the_callers_input(where):
+    module, x = nn.Sequential(nn.Linear(4, 3)), X.copy()
+    model = br.wrap(module)
+    model(x)
+    register = {
+        "layer": module[0].register_forward_pre_hook,
+        "parent": module.register_forward_pre_hook,
+        "everywhere": nn.modules.module.register_module_forward_pre_hook,
+    }[where]
+    with register(lambda _, args: args[0].zero_()):
+        assert_trees_close(model(x), module[0].bias.expand(6, 3))
+    assert_trees_close(x, X)
+
+
+def test_a_recurrent_layer_in_eval_mode_has_a_gradient(device, monkeypatch):
+    """cuDNN refuses that, so on a GPU the layer runs in training mode with no dropout."""
+    monkeypatch.setattr("bridges.frameworks.torch.shim.CUDNN_DEVICES", ("cuda", "cpu"))
+    lstm, x = nn.LSTM(4, 3, 2, dropout=0.5).eval(), torch.tensor(X, requires_grad=True)
+    y = lstm(x)[0]
+    expected = y, torch.autograd.grad(y, x, torch.tensor(DY))[0]
+    for model in (br.wrap(lstm, training=False), br.frozen(lstm)):
+        (found, _), backward = model.to(device).forward(X)
+        assert_trees_close((found, backward((DY, None))), expected)
+    assert (lstm.training, lstm.dropout) == (False, 0.5)

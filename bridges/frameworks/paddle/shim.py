@@ -19,7 +19,7 @@ from bridges.models.guest import Guest, Outputs, owner_of
 from bridges.models.locks import lock_of
 from bridges.models.modules import IS_TRAINING, Library, ModuleTree
 from bridges.models.reachable import undoing_writes
-from bridges.models.replicas import Replica, flags_off_the_model, rebound, view_of
+from bridges.models.replicas import Replica, flags_off_the_model, needs_original, rebound, view_of
 from bridges.models.shim import Shim
 
 
@@ -82,7 +82,7 @@ class LayerGuest(Guest):
                 for name, tensor in vars(layer)[table].items():
                     if tensor is not None:
                         self.places[PaddleWeight.of(tensor)].append((index, table, name))
-        self.lock.is_run_in_place |= not tree.is_replicable
+        self.lock.is_run_in_place |= needs_original(tree)
         self._weights, self.tree = weights, tree
 
     def weights(self) -> Mapping[str, Weight]:

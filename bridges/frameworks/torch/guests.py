@@ -15,8 +15,8 @@ from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.weights import TorchBuffer, TorchWeight
 from bridges.models.guest import Guest, Inputs, Mode, Outputs, owner_of
 from bridges.models.locks import lock_of
-from bridges.models.modules import Library, ModuleTree
-from bridges.models.replicas import rebound
+from bridges.models.modules import IS_TRAINING, Library, ModuleTree
+from bridges.models.replicas import Replica, flags_off_the_model, needs_original, rebound
 
 # These neither write to their input nor return a view of it.
 _COMPUTING = {
@@ -69,7 +69,7 @@ class ModuleGuest(Guest):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._was_built = False
+        self._was_built = self._has_lazy = False
         self._weights: dict[str, Weight] = {}
         self.lock = lock_of(self.owner)
         self._read()
@@ -93,11 +93,13 @@ class ModuleGuest(Guest):
                     places[weight] = [(index, buffers, name)]
         # torch.compile wraps a module, but its checkpoints should fit the plain one.
         weights = {name.replace(f"{internals.COMPILED}.", ""): weight for name, weight in weights.items()}
-        self.lock.is_run_in_place |= not tree.is_replicable
+        was_lazy = self._has_lazy and not has_lazy
+        self.lock.is_run_in_place = (self.lock.is_run_in_place and not was_lazy) or needs_original(tree)
         self.is_stock = not tree.has_hooks and all(
             type(module).__module__.startswith("torch.nn.modules") and "forward" not in vars(module)
             for module in tree.modules
         )
+        self.may_draw = not self.is_stock or any(map(_draws, tree.modules))
         self.recurrent = [
             index for index, module in enumerate(tree.modules) if isinstance(module, nn.RNNBase)
         ]
@@ -123,10 +125,15 @@ class ModuleGuest(Guest):
         self._was_built = True
 
     def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
-        """Call the user's own module in a mode. A lazy module turns itself into another, which no replica can."""
+        """Call the module in a mode, on its own weights, under whatever autograd or tracer is on."""
+        tree = self.tree
+        flags = flags_off_the_model(tree, mode.training, tuple(map(IS_TRAINING, tree.modules)))
+        # A lazy module turns itself into another, which a replica would do in vain.
+        if flags is not None and tree.is_replicable and not (self._has_lazy or self.lock.is_run_in_place):
+            return self.call_on(Replica(tree, flags, ()).modules[0], inputs)
         self.lock.is_run_in_place = True
         return self.lock.running.run(
-            None, lambda: self.call_on(self.owner, inputs), lambda: self.tree.switch(mode.training)
+            None, lambda: self.call_on(self.owner, inputs), lambda: tree.switch(mode.training)
         )
 
     def call_on(self, root: Any, inputs: Inputs) -> Outputs:
@@ -181,6 +188,12 @@ def _skipping_padding(model: nn.Module, inputs: Inputs) -> Outputs:
     y, state = model(packed, *rest, **inputs.kwargs)
     steps = pad_packed_sequence(y, batch_first=True, total_length=x.shape[1])[0]
     return Outputs((steps, state), None, (mask, *[None] * (len(state) if isinstance(state, tuple) else 1)))
+
+
+def _draws(layer: nn.Module) -> bool:
+    """Whether one of torch's own layers may draw random numbers, or call a function that might."""
+    is_random = any(word in type(layer).__name__ for word in ("Dropout", "RReLU", "Fractional"))
+    return is_random or hasattr(layer, "dropout") or any(map(callable, vars(layer).values()))
 
 
 def _in_order(module: Any) -> Iterator[Any]:

@@ -28,6 +28,7 @@ from bridges.models.replicas import flags_off_the_model, view_of
 from bridges.models.shim import Shim
 
 _HOLDER, _REQUIRES_GRAD = attrgetter("holder"), attrgetter("holder.requires_grad")
+CUDNN_DEVICES = ("cuda",)
 _AUTOGRAD_CALLS = (torch.autograd.grad.__code__, torch.autograd.backward.__code__)
 
 
@@ -234,7 +235,7 @@ class PyTorchShim(Shim):
 def _sleeping_rnns(guest: ModuleGuest, call: Call) -> list[int]:
     """Return the recurrent layers that would run in eval mode on a GPU, where cuDNN then refuses backward."""
     needs_backward = torch.is_grad_enabled() if call.is_direct else call.tracked or call.weights
-    if not needs_backward or not call.device.startswith("cuda"):
+    if not needs_backward or not call.device.startswith(CUDNN_DEVICES):
         return []
     flags = tuple(map(IS_TRAINING, guest.tree.modules))
     if call.is_pinned or not call.is_direct:
