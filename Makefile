@@ -22,6 +22,8 @@ docs: $(READY)
 examples: $(READY)
 	mkdir -p build
 	$(BIN)/python examples/pretrained/minilm_in_fit.py
+	$(BIN)/python examples/pretrained/minilm_export.py build/minilm
+	$(BIN)/python examples/pretrained/minilm_serve.py build/minilm
 	$(BIN)/python examples/pretrained/perceptual_loss_in_jax.py build/perceptual_loss.png
 	$(BIN)/python examples/pretrained/adversary_with_scipy.py
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.measure import time_case
 from benchmarks.report import draw_chart, print_timings
 
-SUITES = ["arrays", "training", "hosts", "features", "startup"]
+SUITES = ["arrays", "training", "hosts", "features", "export", "startup"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")

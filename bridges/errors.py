@@ -49,5 +49,9 @@ class UnsupportedOperationError(BridgesError, NotImplementedError):
     """A stage or a host cannot do what was asked of it."""
 
 
+class ExportError(UnsupportedOperationError):
+    """A stage cannot be exported, or its graph does not give the model's outputs."""
+
+
 class CheckpointError(BridgesError, ValueError):
     """A checkpoint is damaged, foreign, or does not fit the model."""

@@ -20,6 +20,7 @@ SECTIONS = {
     "Models": "wrap Model Derivative ArgsKwargs seed profile",
     "Pipelines": "chain residual add concatenate fork parallel select permute unpack frozen with_cpu with_device custom with_padded Ragged Padded",
     "Optimizers and checkpoints": "Optimizer SGD Adam AdamW save load",
+    "Export": "export OpenAxes",
     "Hosts": "as_torch TorchHost as_keras KerasHost as_jax JaxHost as_thinc ThincHost",
     "GPU": "gpu_available share_gpu_memory",
     "Extending": "register_framework Framework Arrays Shim PyTorchShim TensorFlowShim JaxShim PaddleShim ThincShim "
@@ -38,7 +39,7 @@ MEMBERS = {
     "Shim": "model",
     "JaxShim": "params",
 }
-CONSTRUCTED = {"Transfer", "ArgsKwargs", "Ragged", "Padded", "SGD", "Adam", "AdamW", "Framework"}
+CONSTRUCTED = {"Transfer", "ArgsKwargs", "OpenAxes", "Ragged", "Padded", "SGD", "Adam", "AdamW", "Framework"}
 
 
 def signature(function):

@@ -1,0 +1,38 @@
+"""What a framework's `export.py` provides."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import onnx_ir as ir
+
+from bridges.arrays.framework import Array
+from bridges.export.sizes import Shape
+from bridges.models.calls import Call
+from bridges.models.shim import Shim
+
+# This is the oldest operator set that torch writes, and the newest that tf2onnx does.
+OPSET = 18
+
+FlatFunction = Callable[[Sequence[Array]], list[Array]]
+
+
+class Argument(NamedTuple):
+    """An input of a stage's graph. `shape` has a name in place of the size of each open axis."""
+
+    name: str
+    shape: Shape
+    example: Array
+
+
+class Exporter(Protocol):
+    def call_guest(self, shim: Shim, call: Call) -> list[Any]:
+        """Run the guest's Python code on real or symbolic arrays, and return the leaves of its `Outputs`.
+
+        The guest must be left as it was.
+        """
+
+    def to_onnx(self, function: FlatFunction, arguments: Sequence[Argument]) -> ir.Model:
+        """Trace the function into a graph of `OPSET`.
+
+        The graph's inputs have the arguments' names, and unused ones may be missing. Its outputs are in order.
+        """

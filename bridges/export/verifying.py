@@ -1,0 +1,87 @@
+"""Runs an exported file in onnxruntime, and compares it with the model."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from bridges.arrays.dtypes import is_differentiable
+from bridges.arrays.memory import HostArray
+from bridges.errors import ExportError
+from bridges.export import files
+from bridges.export.joining import JoinedGraph
+from bridges.export.sizes import Trials
+from bridges.export.stages import Sample, StageGraph
+
+# An error may be this large, as a share of the value plus a tenth of the largest value in the array.
+_FULL_PRECISION, _GPU_PRECISION, _HALF_PRECISION = 1e-3, 3e-2, 2e-1
+_NEGLIGIBLE = 1e-6
+
+
+def verify(path: Path, joined: JoinedGraph, trials: Trials) -> None:
+    """Raise unless the file at `path` gives the model's outputs in every pass."""
+    samples = [
+        Sample([each.arrays[i] for i in each.inputs], [each.arrays[i] for i in each.outputs])
+        for each in trials.recordings
+    ]
+    tolerance = max(map(_tolerance, joined.stages), default=_FULL_PRECISION)
+    fault = _find_fault(path, [str(value.name) for value in joined.model.graph.inputs], samples, tolerance)
+    if fault is None:
+        return
+    # Each stage runs alone on the inputs that it really got, so that an earlier error is not blamed on it.
+    for stage in joined.stages:
+        files.write(stage.model, path)
+        names = [argument.name for argument in stage.arguments]
+        if own := _find_fault(path, names, stage.samples, _tolerance(stage)):
+            raise ExportError(
+                f"stage {stage.label} was not exported faithfully: {own}. Look in it for random numbers, for "
+                "Python code that depends on a size or on earlier calls, and for operations that ONNX lacks"
+            )
+    raise ExportError(
+        f"the stages {', '.join(stage.label for stage in joined.stages)} each match their graphs, but together "
+        f"they do not: {fault}. A late stage may magnify rounding errors. Export the model without it"
+    )
+
+
+def _tolerance(stage: StageGraph) -> float:
+    shim, sample = stage.call.shim, stage.samples[0]
+    parts: Iterable[Any] = (*sample.inputs, *sample.outputs, *shim.own_weights().values())
+    if stage.call.call.mode.precision or any(part.dtype.name in ("float16", "bfloat16") for part in parts):
+        return _HALF_PRECISION
+    return _FULL_PRECISION if stage.call.call.device == "cpu" else _GPU_PRECISION  # A GPU may use TF32.
+
+
+def _find_fault(path: Path, names: Sequence[str], samples: Sequence[Sample], tolerance: float) -> str | None:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Its errors are raised as well.
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # The errors of onnxruntime have no common base.
+        return f"onnxruntime cannot load it ({str(error).replace(str(path), 'the file')})"
+    used = {each.name for each in session.get_inputs()}
+    for sample in samples:
+        occasion = f"on inputs of shapes {[array.shape for array in sample.inputs]}"
+        try:
+            results = session.run(None, {name: x for name, x in zip(names, sample.inputs) if name in used})
+        except Exception as error:
+            return f"{occasion}, onnxruntime fails ({str(error).strip()})"
+        for result, expected in zip(results, sample.outputs, strict=True):
+            if difference := _difference(result, expected, tolerance):
+                return f"{occasion}, {difference}"
+    return None
+
+
+def _difference(result: HostArray, expected: HostArray, tolerance: float) -> str | None:
+    if result.shape != expected.shape:
+        return f"an output has shape {result.shape} in place of {expected.shape}"
+    if is_differentiable(expected.dtype):
+        result, expected = result.astype("float64"), expected.astype("float64")
+        scale = np.abs(expected).max(initial=0, where=np.isfinite(expected))
+        agrees = np.isclose(result, expected, tolerance, tolerance * scale / 10 + _NEGLIGIBLE, equal_nan=True)
+    else:
+        agrees = result == expected
+    if agrees.all():
+        return None
+    return f"an output has {result[~agrees][0]:.6g} in place of {expected[~agrees][0]:.6g}"

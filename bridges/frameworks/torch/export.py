@@ -1,0 +1,94 @@
+"""Exports a stage with `torch.onnx.export`."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+import onnxscript  # noqa: F401 (torch imports it only once the export has begun)
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from bridges.arrays.registry import frameworks_of
+from bridges.export.attributes import SavedAttributes
+from bridges.export.exporter import OPSET, Argument, FlatFunction
+from bridges.frameworks.torch.guests import ModuleGuest
+from bridges.models.calls import Call
+from bridges.models.shim import Shim
+
+
+def call_guest(shim: Shim, call: Call) -> list[Any]:
+    thread, attributes = threading.get_ident(), SavedAttributes()
+
+    def prepare(module: nn.Module, args: object = ()) -> None:
+        if threading.get_ident() == thread:
+            for holder in (module, *vars(module).values()):
+                attributes.save(holder)
+            for framework in frameworks_of(type(module)):  # Another library may build on torch's modules.
+                if framework.name != "torch" and framework.has("export"):
+                    framework.load("export").make_traceable(module)
+
+    # Only a hook finds the modules that a plain function or a Keras model calls.
+    with torch.no_grad(), attributes, register_module_forward_pre_hook(prepare):
+        for module in shim.guest.tree.modules if isinstance(shim.guest, ModuleGuest) else ():
+            prepare(module)
+        result = shim.execute(call._replace(is_direct=True, is_pinned=True))
+    assert result is not None  # The recorded passes have built the guest.
+    return result.leaves
+
+
+def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> ir.Model:
+    open_axes = [
+        {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(argument.shape) if isinstance(size, str)}
+        for argument in arguments
+    ]
+    with torch.no_grad(), _logging_only_errors():
+        program = torch.onnx.export(
+            _Stage(function).eval(),
+            ([argument.example for argument in arguments],),
+            input_names=[argument.name for argument in arguments],
+            dynamic_shapes=(open_axes,),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    return program.model
+
+
+class _Stage(nn.Module):
+    """The guest is no child of this module, so torch never swaps its parameters, and reads them as constants."""
+
+    def __init__(self, function: FlatFunction) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        with _SkippingDetach():
+            # A guest may write to its inputs, which a graph may not.
+            return [torch.as_tensor(y) for y in self.function([x.clone() for x in tensors])]
+
+
+class _SkippingDetach(TorchFunctionMode):
+    """`torch.export` crashes on a constant that is detached and then not used. No gradient is wanted anyway."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return args[0] if func is torch.Tensor.detach else func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _logging_only_errors() -> Iterator[None]:
+    """Each export would list the operators of torchvision, if that is not installed."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(max(level, logging.ERROR))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

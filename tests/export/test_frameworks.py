@@ -1,0 +1,102 @@
+"""Each framework's exporter, with the gaps that are mended, and hosts with guests inside."""
+
+import numpy as np
+import pytest
+
+import bridges as br
+from tests.export.served import assert_serves, in_tensorflow
+from tests.guests import data
+from tests.native import need
+
+
+def test_keras_gelu_and_a_mask_that_crosses_another_stage(path):
+    layers = need("keras").layers
+    embedding, head = layers.Embedding(9, 4, mask_zero=True), layers.SimpleRNN(2, activation="gelu")
+    model = br.chain(embedding, in_tensorflow(lambda x: 2 * x), head)
+    ids = np.array([[1, 2, 3], [4, 0, 0], [5, 6, 0], [7, 0, 0]])
+    br.export(model, path, ids[:1])  # The example has no padding.
+    assert_serves(path, {"inputs": ids}, output=model(ids))
+
+
+def test_a_keras_model_with_a_guest_inside(path):
+    keras, tf = need("keras"), need("tensorflow")
+    normalization, inputs = keras.layers.Normalization(), keras.Input((4,))
+    normalization.adapt(5 + 3 * data(8, 4))
+    guest = br.as_keras(in_tensorflow(lambda x: {"y": tf.tanh(x @ data(2, 3))}))
+    hidden = guest(keras.layers.Reshape((2, 2))(normalization(inputs)))["y"]
+    model = keras.Model(inputs, keras.layers.Dense(2)(keras.layers.Flatten()(hidden)))
+    br.export(model, path, data(2, 4))
+    assert_serves(path, {"inputs": data(7, 4)}, output=model(data(7, 4)))
+
+
+def test_a_module_with_guests_inside_is_left_as_it_was(path):
+    torch, jnp = need("torch"), need("jax.numpy")
+
+    class Host(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 6)
+            self.guest = br.as_torch(
+                br.wrap(lambda w, x: jnp.tanh(x @ w), framework="jax", params=data(3, 3))
+            )
+
+        def forward(self, x):
+            self.last = super().forward(x)
+            rows = self.guest(self.guest(self.last.reshape(2 * x.shape[0], 3)))
+            return rows.reshape(x.shape[0], 6) + self.last
+
+    model, generator = Host(), torch.get_rng_state()
+    br.export(model, path, data(2, 4))
+    assert type(model.last) is torch.Tensor
+    assert model.training
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert_serves(path, {"x": data(7, 4)}, output=model(torch.tensor(data(7, 4))))
+
+
+def test_a_guest_inside_a_compiled_function_is_refused(path):
+    tf, guest = need("tensorflow"), br.as_keras(br.wrap(lambda x: x + 1, framework="jax"))
+    if need("keras").backend.backend() != "tensorflow":
+        pytest.skip("the compiled function is TensorFlow's")
+    inner = tf.function(lambda x: guest(x))
+    with pytest.raises(br.ExportError, match="stage outer "):
+        br.export(in_tensorflow(lambda x: inner(x), name="outer"), path, data(2, 4))
+
+
+def test_the_gaps_of_jax2onnx_are_mended_and_jax_is_left_as_it_was(path):
+    jax, linen = need("jax"), need("flax.linen")
+
+    def function(x):
+        x = jax.numpy.pad(jax.lax.clamp(-1.0, x, 0.8), [(0, 0), (1, 2), (0, 1), (0, 0)], constant_values=0.5)
+        x = linen.max_pool(x, (3, 2), (2, 1), "SAME")
+        return jax.lax.scan(
+            lambda total, row: (total / 2 + row, total), x[:, 0], x.swapaxes(0, 1), reverse=True
+        )
+
+    br.export(br.wrap(function, framework="jax"), path, data(1, 4, 3, 2))
+    assert jax.numpy.cumsum.__module__.startswith("jax.")
+    x = data(5, 4, 3, 2)
+    last, steps = function(x)
+    assert_serves(path, {"x": x}, output_0=last, output_1=steps)
+
+
+def test_linen_and_equinox_export_in_eval_mode(path):
+    jax, linen, equinox = need("jax"), need("flax.linen"), need("equinox")
+
+    class Noisy(linen.Module):
+        @linen.compact
+        def __call__(self, x, train):
+            return linen.Dropout(0.5, deterministic=not train)(linen.Dense(4)(x))
+
+    layers = [equinox.nn.Linear(4, 2, key=jax.random.key(0)), equinox.nn.Dropout()]
+    model, x = br.chain(Noisy(), equinox.nn.Sequential(layers)), data(4)
+    br.export(model, path, br.OpenAxes(x))
+    assert_serves(path, {"x": -x}, output=model(-x))
+
+
+def test_a_saved_model(path):
+    tf, saved = need("tensorflow"), str(path.parent / "saved")
+    module = tf.Module()
+    module.matrix = tf.Variable(data(4, 2))
+    module.serve = tf.function(lambda x: tf.nn.gelu(x @ module.matrix), [tf.TensorSpec([None, 4])])
+    tf.saved_model.save(module, saved)
+    br.export(tf.saved_model.load(saved), path, data(2, 4))
+    assert_serves(path, {"x": data(3, 4)}, output=module.serve(data(3, 4)))
