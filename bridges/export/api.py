@@ -51,6 +51,8 @@ def _export(model: Model, path: Path, example: Example) -> None:
         input_names, output_names = name_inputs_and_outputs(example, trials.recordings[0])
         if not output_names:
             raise ExportError(f"{model.name} returns no array, so there is nothing to export")
-        joined = JoinedGraph(trials, input_names, output_names)
-        files.write(joined.model, draft)
-        verify(draft, joined, trials)
+        is_verified = False
+        while not is_verified:
+            joined = JoinedGraph(trials, input_names, output_names)
+            files.write(joined.model, draft)
+            is_verified = verify(draft, joined, trials)

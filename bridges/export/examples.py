@@ -51,7 +51,7 @@ class Example:
         for position, mark in enumerate(marked):
             leaf = self.leaves[position] = mark.example if mark else self.leaves[position]
             if arrays_of(leaf) is not None:
-                self._add_array(position, leaf, mark and mark.names)
+                self._add_array(position, leaf, mark.names if mark else None)
         if not self.arrays:
             raise ArgumentError(
                 "export needs an example with at least one array, as in bridges.export(model, path, x)"

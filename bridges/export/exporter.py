@@ -24,6 +24,13 @@ class Argument(NamedTuple):
     example: Array
 
 
+class Traced(NamedTuple):
+    """A stage's graph. `doubtful` has sizes of open axes at which the exporter suspects it to be wrong."""
+
+    model: ir.Model
+    doubtful: Sequence[tuple[str, int]] = ()
+
+
 class Exporter(Protocol):
     def call_guest(self, shim: Shim, call: Call) -> list[Any]:
         """Run the guest's Python code on real or symbolic arrays, and return the leaves of its `Outputs`.
@@ -31,7 +38,7 @@ class Exporter(Protocol):
         The guest must be left as it was.
         """
 
-    def to_onnx(self, function: FlatFunction, arguments: Sequence[Argument]) -> ir.Model:
+    def to_onnx(self, function: FlatFunction, arguments: Sequence[Argument]) -> Traced:
         """Trace the function into a graph of `OPSET`.
 
         The graph's inputs have the arguments' names, and unused ones may be missing. Its outputs are in order.

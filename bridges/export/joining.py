@@ -98,7 +98,7 @@ class JoinedGraph:
             result = self._node("Transpose", *inputs, perm=[axis % len(axes) for axis in axes])
         else:
             result = self._node("Identity", *inputs)
-        result.dtype = inputs[0].dtype
+        result.type = inputs[0].type
         return result
 
     def _add_stage(self, stage: StageGraph, inputs: list[ir.Value]) -> list[ir.Value]:
@@ -126,7 +126,7 @@ class JoinedGraph:
         placeholders = {value.name: value for value in graph.inputs}
         results = [self._node("Identity", value) for value in graph.outputs]
         for result, value in zip(results, graph.outputs):
-            result.dtype = value.dtype
+            result.type = value.type
         prefix = f"{len(self.stages)}/"
         for part in (graph, *graph.subgraphs()):
             made = (value for node in part for value in node.outputs)
@@ -171,7 +171,7 @@ class JoinedGraph:
 
 def _same_step(steps: Sequence[Step | None]) -> Step:
     """Return the last pass's step, after checking that the other passes did the same."""
-    step = next(step for step in reversed(steps) if step is not None)
+    step: Step = next(step for step in reversed(steps) if step is not None)
     for other in steps:
         is_same = other is not None and (other.inputs, other.outputs) == (step.inputs, step.outputs)
         if is_same and other and isinstance(step.action, GuestCall) and isinstance(other.action, GuestCall):

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
 from bridges.arrays import trees
 from bridges.arrays.dtypes import DType
@@ -54,7 +53,7 @@ class StageGraph:
         ]
         try:
             with warnings.catch_warnings(action="ignore"):  # They speak of options that users cannot reach.
-                self.model: ir.Model = self._exporter.to_onnx(self._cut_open, self.arguments)
+                self.model, self.doubtful = self._exporter.to_onnx(self._cut_open, self.arguments)
         except Exception as error:
             cause = error.__cause__ or error
             raise ExportError(

@@ -1,5 +1,6 @@
 """Runs an exported file in onnxruntime, and compares it with the model."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from bridges.arrays.memory import HostArray
 from bridges.errors import ExportError
 from bridges.export import files
 from bridges.export.joining import JoinedGraph
+from bridges.export.recording import Recording
 from bridges.export.sizes import Trials
 from bridges.export.stages import Sample, StageGraph
 
@@ -20,21 +22,29 @@ _FULL_PRECISION, _GPU_PRECISION, _HALF_PRECISION = 1e-3, 3e-2, 2e-1
 _NEGLIGIBLE = 1e-6
 
 
-def verify(path: Path, joined: JoinedGraph, trials: Trials) -> None:
-    """Raise unless the file at `path` gives the model's outputs in every pass."""
-    samples = [
-        Sample([each.arrays[i] for i in each.inputs], [each.arrays[i] for i in each.outputs])
-        for each in trials.recordings
-    ]
+def verify(path: Path, joined: JoinedGraph, trials: Trials) -> bool:
+    """Raise unless the file at `path` gives the model's outputs in every trial.
+
+    The file is also tried at the edges of the open axes. If it fails at one, that pass joins the trials and the
+    result is False. Exporting again then finds the stage.
+    """
     tolerance = max(map(_tolerance, joined.stages), default=_FULL_PRECISION)
-    fault = _find_fault(path, [str(value.name) for value in joined.model.graph.inputs], samples, tolerance)
+    file = _File(path, [str(value.name) for value in joined.model.graph.inputs], tolerance)
+    fault = file.find_fault(map(_sample, trials.recordings))
     if fault is None:
-        return
+        for sizes, recording in trials.record_edges(
+            size for stage in joined.stages for size in stage.doubtful
+        ):
+            if file.find_fault([_sample(recording)]):
+                trials.add(sizes, recording)
+                return False
+        return True
+    del file
     # Each stage runs alone on the inputs that it really got, so that an earlier error is not blamed on it.
     for stage in joined.stages:
         files.write(stage.model, path)
         names = [argument.name for argument in stage.arguments]
-        if own := _find_fault(path, names, stage.samples, _tolerance(stage)):
+        if own := _File(path, names, _tolerance(stage)).find_fault(stage.samples):
             raise ExportError(
                 f"stage {stage.label} was not exported faithfully: {own}. Look in it for random numbers, for "
                 "Python code that depends on a size or on earlier calls, and for operations that ONNX lacks"
@@ -53,27 +63,46 @@ def _tolerance(stage: StageGraph) -> float:
     return _FULL_PRECISION if stage.call.call.device == "cpu" else _GPU_PRECISION  # A GPU may use TF32.
 
 
-def _find_fault(path: Path, names: Sequence[str], samples: Sequence[Sample], tolerance: float) -> str | None:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Its errors are raised as well.
-    try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # The errors of onnxruntime have no common base.
-        return f"onnxruntime cannot load it ({str(error).replace(str(path), 'the file')})"
-    used = {each.name for each in session.get_inputs()}
-    for sample in samples:
-        occasion = f"on inputs of shapes {[array.shape for array in sample.inputs]}"
+def _sample(recording: Recording) -> Sample:
+    return Sample(
+        *([recording.arrays[i] for i in indices] for indices in (recording.inputs, recording.outputs))
+    )
+
+
+class _File:
+    """An ONNX file in onnxruntime, whose errors have no common base."""
+
+    def __init__(self, path: Path, names: Sequence[str], tolerance: float) -> None:
+        self.path, self.names, self.tolerance = path, names, tolerance
+
+    @functools.cached_property
+    def session(self) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Its errors are raised as well.
+        return onnxruntime.InferenceSession(self.path, options, providers=["CPUExecutionProvider"])
+
+    def find_fault(self, samples: Iterable[Sample]) -> str | None:
         try:
-            results = session.run(None, {name: x for name, x in zip(names, sample.inputs) if name in used})
+            used = {each.name for each in self.session.get_inputs()}
         except Exception as error:
-            return f"{occasion}, onnxruntime fails ({str(error).strip()})"
-        for result, expected in zip(results, sample.outputs, strict=True):
-            if difference := _difference(result, expected, tolerance):
-                return f"{occasion}, {difference}"
-    return None
+            return f"onnxruntime cannot load it ({str(error).replace(str(self.path), 'the file')})"
+        for inputs, outputs in samples:
+            occasion = f"on inputs of shapes {[array.shape for array in inputs]}"
+            try:
+                results = self.session.run(
+                    None, {name: x for name, x in zip(self.names, inputs) if name in used}
+                )
+            except Exception as error:
+                return f"{occasion}, onnxruntime fails ({str(error).strip()})"
+            for result, expected in zip(results, outputs, strict=True):
+                if difference := _difference(result, expected, self.tolerance):
+                    return f"{occasion}, {difference}"
+        return None
 
 
 def _difference(result: HostArray, expected: HostArray, tolerance: float) -> str | None:
+    if result.ndim > expected.ndim and result.squeeze().shape == expected.squeeze().shape:
+        result = result.reshape(expected.shape)  # The file keeps a batch of one where `squeeze()` drops it.
     if result.shape != expected.shape:
         return f"an output has shape {result.shape} in place of {expected.shape}"
     if is_differentiable(expected.dtype):

@@ -41,7 +41,7 @@ def test_a_module_with_guests_inside_is_left_as_it_was(path):
 
         def forward(self, x):
             self.last = super().forward(x)
-            rows = self.guest(self.guest(self.last.reshape(2 * x.shape[0], 3)))
+            rows = self.guest(self.guest(self.last.reshape(2 * len(x), 3)))
             return rows.reshape(x.shape[0], 6) + self.last
 
     model, generator = Host(), torch.get_rng_state()

@@ -103,6 +103,8 @@ REFUSED = {
     "cannot be exported from tensorflow": lambda: in_tensorflow(lambda x: x.numpy()),
     "faithfully.*in place of": lambda: in_tensorflow(lambda x: x + tf.random.normal(tf.shape(x))),
     "faithfully.*shapes .*5, 4": lambda: in_tensorflow(lambda x: x if x.shape[0] == 5 else -x),
+    "faithfully.*shapes .*1, 4": lambda: in_tensorflow(lambda x: x if x.shape[0] == 1 else -x),
+    "faithfully.*shapes .*9, 4": lambda: br.wrap(lambda x: x if x.shape[0] > 8 else -x, framework="torch"),
 }
 
 

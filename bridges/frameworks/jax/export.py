@@ -18,7 +18,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from bridges.arrays import trees
 from bridges.export.attributes import SavedAttributes
-from bridges.export.exporter import OPSET, Argument, FlatFunction
+from bridges.export.exporter import OPSET, Argument, FlatFunction, Traced
 from bridges.frameworks.jax.shim import JaxShim
 from bridges.models.calls import Call
 
@@ -32,7 +32,7 @@ def call_guest(shim: JaxShim, call: Call) -> list[Any]:
     return trees.flatten(outputs)[0]
 
 
-def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> ir.Model:
+def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> Traced:
     scope = jax.export.SymbolicScope()
     # JAX parses the names of axes, so it gets plain ones.
     names = {size: None for argument in arguments for size in argument.shape if isinstance(size, str)}
@@ -64,7 +64,7 @@ def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> ir.Model:
             and len(node.attributes.get_ints("kernel_shape", ())) > _MOST_POOLED_AXES
         ):
             _pool_fewer_axes(node)
-    return model
+    return Traced(model)
 
 
 def _mended(traced: ClosedJaxpr) -> ClosedJaxpr:

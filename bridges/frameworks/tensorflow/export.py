@@ -12,7 +12,7 @@ from tf2onnx import optimizer, tf_loader, tfonnx, utils
 from bridges.arrays import trees
 from bridges.arrays.memory import HostArray
 from bridges.export.attributes import SavedAttributes
-from bridges.export.exporter import OPSET, Argument, FlatFunction
+from bridges.export.exporter import OPSET, Argument, FlatFunction, Traced
 from bridges.frameworks.tensorflow.shim import TensorFlowShim
 from bridges.models.calls import Call
 
@@ -24,7 +24,7 @@ def call_guest(shim: TensorFlowShim, call: Call) -> list[Any]:
         return trees.flatten(shim.guest(call.structure.unflatten(call.leaves), call.mode))[0]
 
 
-def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> ir.Model:
+def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> Traced:
     """Take the steps of `tf2onnx.convert.from_function`, which by itself loses captured tensors and tables."""
     signature = [
         tf.TensorSpec([None if isinstance(size, str) else size for size in shape], example.dtype, name)
@@ -57,22 +57,28 @@ def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> ir.Model:
             initialized_tables=tables,
             custom_op_handlers={"Erfc": (_erfc, [])},
         )
-        model = ir.from_proto(optimizer.optimize_graph(graph).make_model("stage"))
+        model: ir.Model = ir.from_proto(optimizer.optimize_graph(graph).make_model("stage"))
     for value in list(model.graph.inputs):
         if value.name in weights:
             model.graph.inputs.remove(value)
             value.const_value = ir.tensor(weights[value.name], name=value.name)
             model.graph.register_initializer(value)
-    return model
+    return Traced(model)
 
 
 def _take_weights_out(frozen: tf.compat.v1.GraphDef) -> dict[str, HostArray]:
     """Turn the large constants into inputs, and return their values by name.
 
-    tf2onnx would hold about forty copies of each, and cannot write more than 2 GiB.
+    tf2onnx would hold about forty copies of each, and cannot write more than 2 GiB. The weights of loops stay,
+    since it reads them to write ONNX's LSTM and GRU.
     """
+    nodes = {node.name: node for node in frozen.node}
+    looped = [name for node in frozen.node if node.op in ("While", "StatelessWhile") for name in node.input]
+    for name in looped:  # The list grows as it is walked.
+        if (node := nodes.pop(name, None)) and node.op in ("Identity", "Cast"):
+            looped += node.input
     weights = {}
-    for node in frozen.node:
+    for node in nodes.values():
         tensor = node.attr["value"].tensor if node.op == "Const" else None
         if tensor and math.prod(axis.size for axis in tensor.tensor_shape.dim) > _MAX_CONSTANT_SIZE:
             weights[f"{node.name}:0"] = tf.make_ndarray(tensor)

@@ -1,12 +1,12 @@
 """Exports a stage with `torch.onnx.export`."""
 
+import builtins
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import onnx_ir as ir
 import onnxscript  # noqa: F401 (torch imports it only once the export has begun)
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from bridges.arrays.registry import frameworks_of
 from bridges.export.attributes import SavedAttributes
-from bridges.export.exporter import OPSET, Argument, FlatFunction
+from bridges.export.exporter import OPSET, Argument, FlatFunction, Traced
 from bridges.frameworks.torch.guests import ModuleGuest
 from bridges.models.calls import Call
 from bridges.models.shim import Shim
@@ -41,7 +41,7 @@ def call_guest(shim: Shim, call: Call) -> list[Any]:
     return result.leaves
 
 
-def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> ir.Model:
+def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> Traced:
     open_axes = [
         {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(argument.shape) if isinstance(size, str)}
         for argument in arguments
@@ -57,7 +57,22 @@ def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> ir.Model:
             verbose=False,
         )
     assert program is not None
-    return program.model
+    assert program.exported_program is not None
+    return Traced(program.model, list(_sizes_out_of_range(program.exported_program, arguments)))
+
+
+def _sizes_out_of_range(
+    program: torch.export.ExportedProgram, arguments: Sequence[Argument]
+) -> Iterator[tuple[str, int]]:
+    """torch follows one branch of `if len(x) > 8`, and only notes the range of sizes in which that holds."""
+    nodes = {node.name: node for node in program.graph.nodes}
+    for name, argument in zip(program.graph_signature.user_inputs, arguments):
+        for axis, size in zip(argument.shape, nodes[name].meta["val"].shape):
+            bounds = program.range_constraints.get(getattr(getattr(size, "node", None), "expr", None))
+            if isinstance(axis, str) and bounds is not None:
+                yield from (
+                    (axis, int(n)) for n in (bounds.lower - 1, bounds.upper + 1) if n.is_Integer and n > 1
+                )
 
 
 class _Stage(nn.Module):
@@ -68,7 +83,7 @@ class _Stage(nn.Module):
         self.function = function
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        with _SkippingDetach():
+        with _SkippingDetach(), _keeping_len_open():
             # A guest may write to its inputs, which a graph may not.
             return [torch.as_tensor(y) for y in self.function([x.clone() for x in tensors])]
 
@@ -80,6 +95,21 @@ class _SkippingDetach(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         return args[0] if func is torch.Tensor.detach else func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _keeping_len_open() -> Iterator[None]:
+    """`len(x)` must return an `int`, which fixes the batch size. `torch.export` swaps `min` and `max` likewise."""
+    plain = builtins.len
+
+    def length(x: Any) -> int:
+        return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else plain(x)
+
+    builtins.len = length  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        builtins.len = plain
 
 
 @contextmanager
