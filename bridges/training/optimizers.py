@@ -150,9 +150,8 @@ class Optimizer:
             if weight in self._taken:
                 members[place].append(weight)
             else:
-                members[
-                    place, self.history.state_of(weight, name).step, self.groups.settings_of(name)
-                ].append(weight)
+                step = self.history.state_of(weight, name).step
+                members[place, step, self.groups.settings_of(name)].append(weight)
             self.history.move_average(weight)
         self._batches = list(map(self._batch, members.values()))
         self._planned_for = self._layout(weights)
@@ -188,8 +187,10 @@ class Optimizer:
     # Stepping
 
     def _apply(self, rates: Mapping[str | None, Any]) -> bool:
-        gradients = [batch.updater.gradients() for batch in self._batches]
-        applies = (self.max_grad_norm is None and not self._may_overflow) or self._clip(gradients)
+        measures = self.max_grad_norm is not None or self._may_overflow
+        # A stage's own optimizer takes sparse gradients as they are, unless their norm is needed.
+        gradients = [batch.updater.gradients() if batch.update or measures else [] for batch in self._batches]
+        applies = not measures or self._clip(gradients)
         if applies:
             if self.history.natives:  # They go first, since they are the ones that may raise.
                 self._step_natives(gradients)

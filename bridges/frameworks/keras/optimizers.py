@@ -56,8 +56,14 @@ def _variable(weight: Weight) -> Any:
 
 
 def _apply(optimizer: Any, variables: list[Any], gradients: list[Array]) -> None:
+    is_dynamic = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if is_dynamic and keras.backend.backend() == "jax":
+        # There its `apply` leaks tracers. For unscaled gradients, all that it does is to skip an overflow.
+        if optimizer.check_finite(gradients):
+            optimizer.inner_optimizer.apply(gradients, variables)
+        return
     # An optimizer with loss scaling divides what it is given, and our gradients come unscaled.
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or optimizer.loss_scale_factor is not None:
+    if is_dynamic or optimizer.loss_scale_factor is not None:
         scale = optimizer.scale_loss(keras.ops.ones((), "float32"))
         gradients = [
             gradient if variable.overwrite_with_gradient else keras.ops.multiply(gradient, scale)

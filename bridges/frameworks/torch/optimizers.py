@@ -23,6 +23,8 @@ from bridges.training.natives import NativeOptimizer
 from bridges.training.rules import AdamRule, Rule, SGDRule
 from bridges.training.updater import State, Update, Updater, set_all
 
+Tensors = list[Tensor]
+
 _holder, _grad = attrgetter("holder"), attrgetter("holder.grad")
 _is_sparse = attrgetter("is_sparse")
 
@@ -40,10 +42,10 @@ class TorchUpdater(Updater):
         with torch.inference_mode(False):
             return _Slot(torch.zeros_like(weight.read()), ARRAYS)
 
-    def values(self) -> list[Tensor]:
+    def values(self) -> Tensors:
         return list(map(Tensor.detach, map(_holder, self.weights)))
 
-    def gradients(self) -> list[Tensor]:
+    def gradients(self) -> Tensors:
         gradients = list(map(_grad, self.weights))
         return list(map(Tensor.to_dense, gradients)) if any(map(_is_sparse, gradients)) else gradients
 
@@ -58,14 +60,14 @@ class TorchUpdater(Updater):
             return functools.partial(_adam, rule, params, slots)
         return functools.partial(_sgd, rule, params, slots)
 
-    def norm(self, gradients: list[Tensor]) -> float:
+    def norm(self, gradients: Tensors) -> float:
         wide = gradients if gradients[0].itemsize >= 4 else list(map(Tensor.float, gradients))
         return float(torch.nn.utils.get_total_norm(wide, foreach=wide[0].is_cpu or wide[0].is_cuda))
 
-    def scaled(self, gradients: list[Tensor], factor: float) -> list[Tensor]:
+    def scaled(self, gradients: Tensors, factor: float) -> Tensors:
         return [gradient * factor for gradient in gradients]
 
-    def averaged(self, averages: list[Tensor], values: list[Tensor], share: float) -> list[Tensor]:
+    def averaged(self, averages: Tensors, values: Tensors, share: float) -> Tensors:
         return [average.lerp(value.to(average.dtype), share) for average, value in zip(averages, values)]
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
@@ -73,12 +75,7 @@ class TorchUpdater(Updater):
 
 
 def _adam(
-    rule: AdamRule,
-    params: list[Tensor],
-    slots: list[list[Tensor]],
-    gradients: list[Tensor],
-    lr: float,
-    step: int,
+    rule: AdamRule, params: Tensors, slots: list[Tensors], gradients: Tensors, lr: float, step: int
 ) -> None:
     fused = _can_fuse(params, gradients, slots[0])
     (beta1, beta2), decoupled = rule.betas, bool(rule.decoupled_decay)
@@ -102,12 +99,7 @@ def _adam(
 
 
 def _sgd(
-    rule: SGDRule,
-    params: list[Tensor],
-    slots: list[list[Tensor]],
-    gradients: list[Tensor],
-    lr: float,
-    step: int,
+    rule: SGDRule, params: Tensors, slots: list[Tensors], gradients: Tensors, lr: float, step: int
 ) -> None:
     fused = params[0].itemsize >= 4 and _can_fuse(params, gradients, *slots)
     buffers: list[Tensor | None] = [*slots[0]] if slots else [None] * len(params)
@@ -128,7 +120,7 @@ def _sgd(
     torch.autograd.graph.increment_version(params)
 
 
-def _can_fuse(params: list[Tensor], *others: list[Tensor]) -> bool:
+def _can_fuse(params: Tensors, *others: Tensors) -> bool:
     """The fused kernels walk all tensors in memory order."""
     layout = list(map(Tensor.stride, params))
     for tensors in others:
