@@ -285,7 +285,7 @@ def test_only_so_many_shapes_stay_compiled(monkeypatch):
 
 
 def test_jax_still_knows_the_option_that_turns_command_buffers_off():
-    from bridges.frameworks.jax.programs import GPU_OPTIONS
+    from bridges.frameworks.jax.compiled import GPU_OPTIONS
 
     assert_trees_close(jax.jit(lambda x: 2 * x, compiler_options=GPU_OPTIONS)(X), 2 * X)
 
@@ -305,11 +305,11 @@ def test_a_batch_of_calls_is_one_compiled_call(name):
     expected, dxs = zip(*((y, backward(DY)) for y, backward in map(model.forward, xs)))
     plan = model.plan(Signature(training=False, records=True, is_hosted=True, state=()))
     done = plan((), (), None, (xs,), {}, batch=3)
+    done.derivative.names = model.weights()
     dx, gradients = done.derivative.vjp(np.stack([DY] * 3))
     assert plan.batches
     assert_trees_close((done.outputs[0].array, dx), (np.stack(expected), np.stack(dxs)))
-    by_name = {key: gradients[key] for key in model.gradients()}
-    assert_trees_close(by_name, model.gradients())
+    assert_trees_close(gradients, model.gradients())
 
 
 @pytest.mark.parametrize("needs_values", [False, True])
@@ -336,3 +336,15 @@ def test_a_second_derivative_belongs_to_its_own_forward_pass():
     power = 5
     [slope] = torch.autograd.grad(y, x, create_graph=True)
     assert_trees_close(torch.autograd.grad(slope.sum(), x)[0], 6 * X)
+
+
+def test_a_closure_over_shared_memory_sees_a_write_to_it():
+    source = br.empty(X.shape, "float32")
+    source[...] = 1
+    view = br.to_jax(source, copy=False)
+    model = br.wrap(lambda x: x * view, framework="jax")
+    model.forward(X)[1](X).sum()
+    source[...] = 3
+    y, backward = model.forward(X)
+    assert_trees_close((y, backward(X)), (3 * X, 3 * X))
+    assert model.traces.count == 1

@@ -1,31 +1,33 @@
-"""A guest as a pure function of one flat list of arrays, eager or compiled."""
+"""A guest as a pure function of one flat list of arrays."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.arrays.registry import arrays_of
 from bridges.autodiff.weights import Weight
 from bridges.errors import BackwardError
-from bridges.frameworks.jax.pullbacks import Function, Linearization, conjugated, is_inexact, replaced
+from bridges.frameworks.jax.pullbacks import (
+    Function,
+    Linearization,
+    ResidualPullback,
+    conjugated,
+    is_inexact,
+    replaced,
+)
 from bridges.frameworks.jax.weights import as_data
 from bridges.models.calls import Call
 from bridges.models.guest import Outputs
-from bridges.models.traces import same_results, static_key
-from bridges.models.tracing.watcher import NeedsEager, Promise, Watcher
+from bridges.models.traces import same_results
 from bridges.models.watched import WatchedGuest
 
-__all__ = ["EagerProgram", "Layout", "Program", "TracedProgram", "conjugated"]
-
-# XLA's command buffers fail on memory that was imported from another framework.
-GPU_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
+__all__ = ["EagerProgram", "Layout", "Program", "conjugated"]
 
 
 @jax.tree_util.register_static
@@ -41,20 +43,15 @@ class Layout:
     structure: trees.Structure
     constants: list[Any]
     updated: list[Weight]
-    linearization: Linearization | None = None
     has_constant_arrays: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.has_constant_arrays = any(map(arrays_of, self.constants))
 
 
-@jax.tree_util.register_static
-class _Number(int):
-    pass
-
-
 Results = tuple[list[Array | None], list[Array], Layout]
-Forward = Callable[[list[Array]], tuple[list[Array | None], list[Array], Layout, list[Array]]]
+# The last two are the pullback, if there are sources, and whether nothing else holds the outputs' memory.
+Forward = tuple[list[Array | None], list[Array], Layout, ResidualPullback | None, bool]
 GuestCall = Callable[..., tuple[Outputs, list[Array]]]
 
 
@@ -108,7 +105,7 @@ class Program:
     def _narrowed(self, x: Array) -> Array:
         return x.astype(self.mode.precision) if x.dtype == "float32" else x
 
-    def _with_vjp(self, run: Callable[[list[Array]], Results], primals: list[Array]) -> tuple[Any, Results]:
+    def with_vjp(self, run: Callable[[list[Array]], Results], primals: list[Array]) -> tuple[Any, Results]:
         def differentiable(sources: list[Array]) -> tuple[list[Array], Results]:
             results = run(replaced(primals, self.sources, sources))
             return list(filter(is_inexact, results[0])), results
@@ -123,14 +120,20 @@ def _uncompiled(function: Callable[..., Any], **options: object) -> Callable[...
 class EagerProgram(Program):
     """Runs the guest's Python code at each call. Its arguments may be tracers of a host's transformation."""
 
-    def forward(self, primals: list[Array]) -> tuple[list[Array | None], list[Array], Layout, list[Array]]:
+    def forward(self, primals: list[Array]) -> Forward:
         run = functools.partial(self.evaluate, functools.partial(self.guest.call_and_keep, is_traced=False))
         if not self.sources:
-            return *run(primals), []
-        vjp, (arrays, state, layout) = self._with_vjp(run, primals)
+            return *run(primals), None, False
+        vjp, (arrays, state, layout) = self.with_vjp(run, primals)
         again = Function(self._repeater(arrays), self.sources, _uncompiled)
         linearization = Linearization(vjp, primals, arrays, again, is_compiled=False)
-        return arrays, state, replace(layout, linearization=linearization), linearization.new_residuals(vjp)
+        return (
+            arrays,
+            state,
+            layout,
+            ResidualPullback(linearization, primals, linearization.new_residuals(vjp)),
+            False,
+        )
 
     def _repeater(self, first: list[Array | None]) -> Callable[[list[Array]], list[Any]]:
         """Return a function that runs the guest again for a higher derivative, and checks that it agrees."""
@@ -152,80 +155,3 @@ class EagerProgram(Program):
             return outputs
 
         return repeat
-
-
-class TracedProgram(Program):
-    """Traces the guest under a watcher, once for each set of shapes."""
-
-    def __init__(
-        self,
-        guest: WatchedGuest,
-        weights: list[Weight],
-        call: Call,
-        positions: list[int],
-        watcher: Watcher | Promise,
-    ) -> None:
-        super().__init__(guest, weights, call, positions)
-        self.watcher = watcher
-        self.updates_weights = False
-        # JAX takes options only for the outermost `jit`.
-        self.options = GPU_OPTIONS if call.device.startswith("cuda") and not call.is_direct else None
-
-    def compile(self) -> Forward:
-        """Return a new compiled forward pass. Dropping it frees all that was compiled for it."""
-        # JAX's caches keep static outputs for long, so a layout stays here, and only its number goes through.
-        layouts: list[Layout] = []
-
-        def trace(primals: list[Array]) -> tuple[Any, ...]:
-            arrays, state, layout, residuals = self.watcher.run(lambda: self._forward(primals))
-            layouts.append(layout)
-            return arrays, state, _Number(layouts.index(layout)), residuals
-
-        compiled = jax.jit(trace, compiler_options=self.options)
-
-        def forward(primals: list[Array]) -> tuple[list[Array | None], list[Array], Layout, list[Array]]:
-            arrays, state, number, residuals = compiled(primals)
-            return arrays, state, layouts[number], residuals
-
-        return forward
-
-    def _forward(self, primals: list[Array]) -> tuple[list[Array | None], list[Array], Layout, list[Array]]:
-        run = functools.partial(self.evaluate, functools.partial(self.guest.call_and_keep, is_traced=True))
-        if not self.sources:
-            return *self._checked(run(primals)), []
-        # Every derivative comes from this one record of the guest, whatever happens to the guest later.
-        jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(primals)
-        structure = jax.tree.structure(self._checked(shapes))
-
-        def replay(primals: list[Array]) -> Results:
-            return jax.tree.unflatten(structure, jaxpr_as_fun(jaxpr)(*primals))  # type: ignore[no-any-return]
-
-        vjp, (arrays, state, layout) = self._with_vjp(replay, primals)
-        again = Function(lambda primals: replay(primals)[0], self.sources, self._jit_backward)
-        linearization = Linearization(vjp, primals, arrays, again, is_compiled=True)
-        return arrays, state, replace(layout, linearization=linearization), linearization.new_residuals(vjp)
-
-    def _checked(self, results: Results) -> Results:
-        layout = results[2]
-        for leaf in layout.constants:
-            if static_key(leaf) is None and arrays_of(leaf) is None:
-                raise NeedsEager(f"it returns a {type(leaf).__name__}, which each call must make anew")
-        self.updates_weights |= bool(layout.updated)
-        return results
-
-    def _jit_backward(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        """Compile a backward pass. It is watched too, since a custom gradient is the user's Python code."""
-        compiled = jax.jit(
-            lambda *arguments: self.watcher.run(lambda: function(*arguments)),
-            compiler_options=self.options,
-            **options,
-        )
-
-        def run(*arguments: Any) -> Any:
-            try:
-                return compiled(*arguments)
-            except NeedsEager:
-                pass
-            return function(*arguments)
-
-        return run

@@ -5,7 +5,7 @@ import functools
 import operator
 import sys
 import threading
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import repeat
 from typing import Any
 
@@ -16,9 +16,9 @@ from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError
 from bridges.frameworks.jax.arrays import ARRAYS, jax_device
+from bridges.frameworks.jax.compiled import CompiledForward, TracedProgram
 from bridges.frameworks.jax.guests import EquinoxGuest, FunctionGuest
-from bridges.frameworks.jax.programs import EagerProgram, Forward, Layout, Program, TracedProgram
-from bridges.frameworks.jax.pullbacks import ResidualPullback, are_new
+from bridges.frameworks.jax.programs import EagerProgram, Forward, Layout, Program
 from bridges.frameworks.jax.weights import with_values
 from bridges.models.calls import Call, CannotBatch, Result
 from bridges.models.guest import Guest, owner_of
@@ -84,7 +84,7 @@ class JaxShim(Shim):
     def forget_traces(self) -> None:
         self.traces: TraceCache[TracedProgram] = TraceCache(self.guest, "jax", self.compile is True)
         self._weights = _Weights({})
-        self._compiled: dict[Hashable, Forward] = {}  # The one that was used last comes last.
+        self._compiled: dict[Hashable, CompiledForward] = {}  # The one that was used last comes last.
         self._rehearsed: dict[Hashable, None] = {}
         self._updating = threading.RLock()
 
@@ -112,7 +112,9 @@ class JaxShim(Shim):
         inputs = list(map(call.leaves.__getitem__, positions))
         if _has_tracers(inputs) or _has_tracers(call.values.values()):
             stop_enclosing_trace()  # A host's transformation sees the guest itself, and nothing is cached.
-            return self._run(EagerProgram(self.guest, weights.all, call, positions), call, weights, inputs)
+            return self._run(
+                EagerProgram(self.guest, weights.all, call, positions).forward, call, weights, inputs
+            )
         key = None
         if self.compile is not False and not self.guest.runs_eagerly and not _is_jit_disabled():
             batching = call.batch and (call.batch, call.mapped, tuple(call.values))
@@ -124,51 +126,53 @@ class JaxShim(Shim):
                 self.guest.global_settings(),
             )
             key = call_key(call, positions, details)
-            make = functools.partial(TracedProgram, self.guest, weights.all, call, positions)
-            program = self.traces.find(key, call, make)
+            traced = self.traces.find(
+                key,
+                call,
+                lambda watcher: TracedProgram(
+                    Program(self.guest, weights.all, call, positions), call, watcher
+                ),
+            )
             self.eager_reason = self.traces.eager_reason
-            if program is not None:
+            if traced is not None:
                 try:
-                    return self._run(program, call, weights, inputs)
+                    return self._run(self._forward_for(traced, inputs), call, weights, inputs)
                 except NeedsEager as refusal:
                     self.eager_reason = str(refusal)
         if call.batch is not None:
             raise CannotBatch  # Each example must have its own side effects and random numbers.
         try:
-            return self._run(EagerProgram(self.guest, weights.all, call, positions), call, weights, inputs)
+            return self._run(
+                EagerProgram(self.guest, weights.all, call, positions).forward, call, weights, inputs
+            )
         except Exception:
             self.traces.forget(key)  # It was the input, then, that could not be traced.
             raise
 
     def _run(
-        self, program: EagerProgram | TracedProgram, call: Call, weights: _Weights, inputs: list[Array]
+        self, forward: Callable[[list[Array]], Forward], call: Call, weights: _Weights, inputs: list[Array]
     ) -> Result:
-        if isinstance(program, TracedProgram):
-            forward, is_compiled = self._forward_for(program, inputs), True
-            updates = program.updates_weights or call.mode.training
-        else:
-            forward, is_compiled, updates = program.forward, False, call.mode.training
+        compiled = forward if isinstance(forward, CompiledForward) else None
+        updates = call.mode.training or (compiled is not None and compiled.traced.updates_weights)
         # Calls that update the model's own state take turns, so that none is lost and no key is used twice.
         takes_turns = updates and not weights.state <= call.values.keys()
         with self._updating if takes_turns else _SIDE_BY_SIDE:
-            primals = inputs + weights.read(call.values)
-            arrays, state, layout, residuals = forward(primals)
+            arrays, state, layout, pullback, fresh = forward(inputs + weights.read(call.values))
             if state:
                 _store(call, layout.updated, state)
         if call.device == "cpu" and not call.is_direct:
             # Dispatch is asynchronous, and the caller may refill an input that is shared.
-            for array in (*arrays, *state) if not is_compiled else _first_array(arrays, state):
+            for array in (*arrays, *state):
                 if array is not None and not isinstance(array, jax.core.Tracer):
                     array.block_until_ready()
-        fresh = is_compiled and not layout.has_constant_arrays and are_new(arrays, primals)
-        linearization = layout.linearization
-        pullback = None if linearization is None else ResidualPullback(linearization, primals, residuals)
+                    if compiled is not None:  # It finishes all of its results at once.
+                        break
         return Result(_leaves(arrays, layout), layout.structure, pullback, fresh)
 
-    def _forward_for(self, program: TracedProgram, inputs: list[Array]) -> Forward:
-        key, compiled = (program, *map(_SHAPE, inputs)), self._compiled
+    def _forward_for(self, traced: TracedProgram, inputs: list[Array]) -> CompiledForward:
+        key, compiled = (traced, *map(_SHAPE, inputs)), self._compiled
         with self.traces.lock:
-            forward = compiled[key] = compiled.pop(key) if key in compiled else program.compile()
+            forward = compiled[key] = compiled.pop(key, None) or CompiledForward(traced)
             if len(compiled) > MAX_SHAPES:
                 del compiled[next(iter(compiled))]
         return forward
@@ -209,11 +213,6 @@ def _store(call: Call, weights: list[Weight], arrays: list[Array]) -> None:
                 weight.bind(array)
         elif not weight.is_parameter:
             call.values[weight] = array
-
-
-def _first_array(arrays: list[Array | None], state: list[Array]) -> list[Array]:
-    """A compiled call finishes all of its results at once."""
-    return [array for array in arrays if array is not None][:1] or state[:1]
 
 
 def _leaves(arrays: list[Array | None], layout: Layout) -> list[Any]:
