@@ -1,6 +1,8 @@
 """What a framework's `export.py` provides."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import onnx_ir as ir
@@ -43,3 +45,15 @@ class Exporter(Protocol):
 
         The graph's inputs have the arguments' names, and unused ones may be missing. Its outputs are in order.
         """
+
+
+@contextmanager
+def silencing(name: str) -> Iterator[None]:
+    """Silence an exporter's logger. It reports optimizations that it skipped, and errors that it also raises."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -12,7 +12,7 @@ from tf2onnx import optimizer, tf_loader, tfonnx, utils
 from bridges.arrays import trees
 from bridges.arrays.memory import HostArray
 from bridges.export.attributes import SavedAttributes
-from bridges.export.exporter import OPSET, Argument, FlatFunction, Traced
+from bridges.export.exporter import OPSET, Argument, FlatFunction, Traced, silencing
 from bridges.frameworks.tensorflow.shim import TensorFlowShim
 from bridges.models.calls import Call
 
@@ -24,6 +24,8 @@ def call_guest(shim: TensorFlowShim, call: Call) -> list[Any]:
         return trees.flatten(shim.guest(call.structure.unflatten(call.leaves), call.mode))[0]
 
 
+@silencing("tensorflow")
+@silencing("tf2onnx")
 def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> Traced:
     """Take the steps of `tf2onnx.convert.from_function`, which by itself loses captured tensors and tables."""
     signature = [

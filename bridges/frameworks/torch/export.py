@@ -1,7 +1,6 @@
 """Exports a stage with `torch.onnx.export`."""
 
 import builtins
-import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from bridges.arrays.registry import frameworks_of
 from bridges.export.attributes import SavedAttributes
-from bridges.export.exporter import OPSET, Argument, FlatFunction, Traced
+from bridges.export.exporter import OPSET, Argument, FlatFunction, Traced, silencing
 from bridges.frameworks.torch.guests import ModuleGuest
 from bridges.models.calls import Call
 from bridges.models.shim import Shim
@@ -46,7 +45,7 @@ def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> Traced:
         {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(argument.shape) if isinstance(size, str)}
         for argument in arguments
     ]
-    with torch.no_grad(), _logging_only_errors():
+    with torch.no_grad(), silencing("torch.onnx"):
         program = torch.onnx.export(
             _Stage(function).eval(),
             ([argument.example for argument in arguments],),
@@ -110,15 +109,3 @@ def _keeping_len_open() -> Iterator[None]:
         yield
     finally:
         builtins.len = plain
-
-
-@contextmanager
-def _logging_only_errors() -> Iterator[None]:
-    """Each export would list the operators of torchvision, if that is not installed."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(max(level, logging.ERROR))
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
