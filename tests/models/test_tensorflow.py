@@ -263,6 +263,15 @@ def test_a_fourth_derivative_belongs_to_its_pass_and_counts_no_call(compile):
     assert module.calls == 1
 
 
+def test_a_second_derivative_uses_a_closures_variable_as_it_was():
+    torch, scale = need("torch"), tf.Variable(1.0, trainable=False)
+    module = br.as_torch(br.wrap(lambda x: scale.assign_add(1) * x**2, framework="tensorflow"))
+    y = module(x := torch.tensor(X, requires_grad=True))
+    scale.assign(7)
+    [dx] = torch.autograd.grad(y.sum(), x, create_graph=True)
+    assert_trees_close((torch.autograd.grad(dx.sum(), x)[0], scale), (4 + 0 * X, 7))
+
+
 def test_a_second_derivative_through_a_loop():
     torch, rnn, x = need("torch"), keras.layers.SimpleRNN(2), data(2, 3, 4)
     rnn.build(x.shape)

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, Self
@@ -16,6 +16,7 @@ from bridges.errors import NotAModelError
 from bridges.frameworks.keras import internals, weights
 from bridges.frameworks.keras.layers import LayerGuest
 from bridges.frameworks.keras.scopes import CallScope, mixed_precision
+from bridges.interrupts import temporarily
 from bridges.models.guest import Guest, Inputs, Mode, Outputs, owner_of
 
 
@@ -86,13 +87,7 @@ class KerasGuest(LayerGuest):
     ) -> tuple[Outputs, list[Array]]:
         """Run on `values`, and return what they are afterwards. Other variables are updated in place."""
         scope = self.scope(values)
-        with ExitStack() as stack:
-            stack.callback(internals.forget_losses, self.layers, scope.losses)
-            self._choose_device(stack, inputs)
-            if mode.precision:
-                stack.enter_context(mixed_precision(self.layers, mode.precision))
-            stack.enter_context(internals.outer_call(inputs.kwargs.get("training", mode.training)))
-            stack.enter_context(scope)
+        with temporarily(lambda: self._enter(scope, inputs, mode)):
             outputs = self.run_layers(inputs, mode)
             if mode.penalized and (terms := self._penalty_terms(scope, mode.regularizers)):
                 dtype = keras.backend.result_type(self.owner.variable_dtype, "float32")
@@ -100,6 +95,17 @@ class KerasGuest(LayerGuest):
                     penalty=sum(keras.ops.sum(keras.ops.cast(t, dtype)) for t in terms)
                 )
         return outputs, list(scope.values.values())
+
+    def _enter(self, scope: CallScope, inputs: Inputs, mode: Mode) -> Callable[[], object]:
+        """Set this thread up for a call, and return the function that undoes it."""
+        with ExitStack() as stack:
+            stack.callback(internals.forget_losses, self.layers, scope.losses)
+            self._choose_device(stack, inputs)
+            if mode.precision:
+                stack.enter_context(mixed_precision(self.layers, mode.precision))
+            stack.enter_context(internals.outer_call(inputs.kwargs.get("training", mode.training)))
+            stack.enter_context(scope)
+            return stack.pop_all().close
 
     def scope(self, values: Mapping[Weight, Array]) -> CallScope:
         """Return a scope in which this thread's reads of these weights give `values`."""

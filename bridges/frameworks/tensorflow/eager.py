@@ -111,8 +111,12 @@ def _as_in_forward(
     with guest.scope(standins) if standins else nullcontext(), internals.variable_watcher() as watcher:
         yield
     for variable in watcher.watched_variables():
-        if id(variable) in before and variable.numpy().tobytes() != before[id(variable)].numpy().tobytes():
+        if id(variable) in before and not are_identical(variable, before[id(variable)]):
             raise stale_pass()
+
+
+def are_identical(first: Array, second: Array) -> bool:
+    return bool(first.numpy().tobytes() == second.numpy().tobytes())
 
 
 def flatten(outputs: Outputs) -> tuple[list[Any], trees.Structure]:

@@ -50,11 +50,11 @@ class FlatGuest:
         leaves = list(self._statics)
         for position, tensor in zip(self.positions, tensors):
             leaves[position] = tensor
-        inputs, after = self._inputs.unflatten(leaves), []
+        inputs = self._inputs.unflatten(leaves)
         if self.passed:
             outputs, after = self.guest.call_with(dict(zip(self.passed, values)), inputs, self._mode)
         else:
-            outputs = self.guest(inputs, self._mode)
+            outputs, after = self.guest(inputs, self._mode), []
         leaves, self.structure = eager.flatten(outputs)
         self._are_tensors = [isinstance(y, tf.Tensor) for y in leaves]
         self.constants = [None if isinstance(y, tf.Tensor) else _constant(y) for y in leaves]

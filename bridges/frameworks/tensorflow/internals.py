@@ -134,4 +134,4 @@ def eager_types() -> tuple[type, ...]:
 def quick_getter(name: str, public: Callable[[tf.Tensor], _Found]) -> Callable[[tf.Tensor], _Found]:
     """Return a method or property of eager tensors as a function, which is several times as fast as `public`."""
     found = find(f"{EAGER_TENSOR}.{name}")
-    return public if found is None else found if callable(found) else found.__get__  # type: ignore[no-any-return]
+    return public if found is None else found if callable(found) else found.__get__

@@ -6,7 +6,7 @@ that the weights had, so it is the same computation whatever has been assigned s
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -23,10 +23,22 @@ from bridges.models.tracing.watcher import NeedsEager
 
 _Function = Callable[[Sequence[Array | None]], list[Array | None]]
 _Order = tuple[Flags, Flags]  # This says which cotangents are given, and which sources are wanted.
-EagerRepeat = Callable[[dict[Weight, Array]], Pullback]
 
 # TensorFlow's higher derivatives of these are dependable only when it runs eagerly.
 _LOOPS = frozenset({"While", "StatelessWhile"})
+
+
+class Repeat(NamedTuple):
+    """What a pass keeps for its higher derivatives, besides the values of the weights.
+
+    Attributes:
+        others: The values that the variables which are no weights had before the pass.
+        eagerly: Runs the pass again under tapes, on the given values of the weights.
+    """
+
+    arguments: Sequence[Array]
+    others: Sequence[Array]
+    eagerly: Callable[[dict[Weight, Array]], Pullback]
 
 
 class TracedPullback(Pullback):
@@ -34,8 +46,6 @@ class TracedPullback(Pullback):
 
     Args:
         results: All that the forward graph returned.
-        repeat_eagerly: Runs the pass again under tapes, on the given values of the weights. It is None
-            if the pass keeps nothing for higher derivatives.
         history: The cotangents and the wanted sources of the derivatives that were taken so far.
     """
 
@@ -44,13 +54,11 @@ class TracedPullback(Pullback):
     def __init__(
         self,
         trace: Trace,
-        arguments: Sequence[Array],
         results: Sequence[Array],
-        repeat_eagerly: EagerRepeat | None,
+        repeat: Repeat | None,
         history: Sequence[tuple[Gradients, Flags]] = (),
     ) -> None:
-        self.trace, self.arguments, self.results = trace, arguments, results
-        self.repeat_eagerly, self.history = repeat_eagerly, history
+        self.trace, self.results, self.repeat, self.history = trace, results, repeat, history
 
     def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
         if self.history:
@@ -59,25 +67,30 @@ class TracedPullback(Pullback):
 
     def differentiate(self, cotangents: Gradients, wanted: Sequence[bool]) -> tuple[Gradients, Pullback]:
         history = [*self.history, (list(cotangents), tuple(wanted))]
-        higher = TracedPullback(self.trace, self.arguments, self.results, self.repeat_eagerly, history)
+        higher = TracedPullback(self.trace, self.results, self.repeat, history)
         return self(cotangents, wanted, True), higher
 
     def nbytes(self) -> int:
         return self.trace.nbytes(self.results)
 
     def _repeat(self, history: Sequence[tuple[Gradients, Flags]]) -> Gradients:
-        trace = self.trace
+        trace, repeat = self.trace, self.repeat
         if trace.draws_globally:
             raise eager.unrepeatable(trace.flat.guest.name)
-        if self.repeat_eagerly is None:
+        if repeat is None:
             raise BackwardError("this pass has kept nothing for a second derivative. Run it through a host")
-        values = dict(zip(trace.kept, trace.kept_values(self.results)))
+        values = trace.kept_values(self.results)
         orders = tuple((are_present(cotangents), wanted) for cotangents, wanted in history)
-        arguments = [*self.arguments, *itertools.chain(*(cotangents for cotangents, _ in history))]
+        arguments = [*repeat.arguments, *itertools.chain(*(cotangents for cotangents, _ in history))]
         derivative = trace.derivatives.get(orders) or self._trace_derivative(orders)
         if derivative is not None:
-            return derivative(arguments, list(values.values()))  # type: ignore[no-any-return]
-        pullback = self.repeat_eagerly(values)
+            return derivative(arguments, [*values, *repeat.others])
+        if trace.writes_elsewhere or not all(map(_is_unchanged, trace.others, repeat.others)):
+            raise BackwardError(
+                f"a second derivative runs {trace.flat.guest.name} again, but a variable that is none of its "
+                "weights has changed. Wrap it with compile=False, which repeats nothing"
+            )
+        pullback = repeat.eagerly(dict(zip(trace.kept, values)))
         for cotangents, wanted in history[:-1]:
             pullback = pullback.differentiate(cotangents, wanted)[1]
         return pullback(*history[-1], False)
@@ -121,11 +134,15 @@ class _Derivative:
             return [gradient for gradient in gradients if gradient is not None]
 
         graph = Graph(derivative, itertools.compress(specs, self._present))
-        self._run = Substitution(graph, trace.kept)
+        self._run = Substitution(graph, [*trace.kept, *trace.others])
 
     def __call__(self, arguments: Sequence[Array | None], values: Sequence[Array]) -> Gradients:
         found = [*self._run(list(itertools.compress(arguments, self._present)), values)[0], None]
         return list(map(found.__getitem__, self._spread))
+
+
+def _is_unchanged(weight: Weight, value: Array) -> bool:
+    return eager.are_identical(weight.read(), value)
 
 
 def _spec_of(like: Any) -> tf.TensorSpec:

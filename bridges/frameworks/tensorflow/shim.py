@@ -14,7 +14,7 @@ from bridges.frameworks.tensorflow import direct, eager, internals
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name, gpu_count
 from bridges.frameworks.tensorflow.finder import TraceFinder
 from bridges.frameworks.tensorflow.guests import ModuleGuest
-from bridges.frameworks.tensorflow.pullbacks import TracedPullback
+from bridges.frameworks.tensorflow.pullbacks import Repeat, TracedPullback
 from bridges.frameworks.tensorflow.tracing import Trace
 from bridges.models.calls import Call, CannotBatch, Result
 from bridges.models.guest import Guest, owner_of
@@ -90,7 +90,9 @@ class TensorFlowShim(Shim):
     def _run_eagerly(self, call: Call, must_repeat: bool = False) -> Result:
         if self.guest.takes_values or not self.guest.known_weights:
             return eager.run(self.guest, call, must_repeat)
-        return self.in_place(call, lambda call: eager.run(self.guest, call, must_repeat))
+        result = self.in_place(call, lambda call: eager.run(self.guest, call, must_repeat))
+        assert result is not None
+        return result
 
     def _run_graph(self, trace: Trace, arguments: list[Array], call: Call) -> Result:
         if trace.draws_globally and _must_repeat(call):
@@ -99,15 +101,15 @@ class TensorFlowShim(Shim):
         if trace.flat.passed:
             values = dict(values)
             arguments += map(values.pop, trace.flat.passed)
+        others = [weight.read() for weight in trace.others] if trace.others and call.replayable else ()
         leaves, state, results = trace.run(arguments, values)
         if state:
             call.values.update({weight: value for weight, value in state.items() if not weight.is_parameter})
         if not trace.flat.sources:
             return Result(leaves, trace.flat.structure)
         # The pullback must not keep the inputs alive unless a higher derivative can be asked for.
-        repeat = self._repeater(call, list(leaves)) if call.replayable else None
-        pullback = TracedPullback(trace, arguments if call.replayable else (), results, repeat)
-        return Result(leaves, trace.flat.structure, pullback)
+        repeat = Repeat(arguments, others, self._repeater(call, list(leaves))) if call.replayable else None
+        return Result(leaves, trace.flat.structure, TracedPullback(trace, results, repeat))
 
     def _repeater(self, call: Call, outputs: list[Any]) -> Callable[[dict[Weight, Array]], Pullback]:
         def repeat(values: dict[Weight, Array]) -> Pullback:

@@ -7,7 +7,7 @@ and each pass hands its own to the backward function. No tape runs at call time.
 
 import itertools
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +18,7 @@ from bridges.autodiff.weights import Weight
 from bridges.frameworks.tensorflow import eager, effects, standins
 from bridges.frameworks.tensorflow.flat import FlatGuest
 from bridges.frameworks.tensorflow.functions import Graph
+from bridges.frameworks.tensorflow.guests import variable_weight
 from bridges.models.calls import Call
 from bridges.models.traces import remembered
 from bridges.models.tracing.watcher import NeedsEager, Promise, Watcher
@@ -73,6 +74,7 @@ class Trace:
     Attributes:
         kept: The weights whose values before the pass are needed after it, by a backward function that
             reads variables or by a higher derivative.
+        others: The variables that it uses, and that are no weights, such as those of a closure.
         written: The weights that the pass may write to.
         operations: The types of its operations.
         draws_globally: Whether it draws from a generator that is no weight of the model.
@@ -87,12 +89,14 @@ class Trace:
         self.flat, self.specs, self.watcher = flat, specs, watcher
         self.weights = [w for w in flat.guest.known_weights.values() if w not in flat.passed]
         self.kept: list[Weight] = self.weights if call.replayable and flat.sources else []
-        self.derivatives: dict[Hashable, Any] = {}
+        self.derivatives: dict[Hashable, Callable[[Gradients, Sequence[Array]], Gradients]] = {}
         self._residuals: list[Array] = []
         self._reread: list[Weight] = []
         self._substitutions: dict[tuple[Weight, ...], standins.Substitution] = {}
         self.forward = watcher.run(lambda: Graph(self._trace_forward, specs))
         graph = self.forward.concrete.graph
+        own = {id(weight.holder) for weight in self.weights}
+        self.others = [w for v in graph.variables if id(v) not in own and (w := variable_weight(v))]
         self.operations = effects.operation_types(graph)
         # The loops of a vectorised graph do not say which variables they only read.
         variables = effects.written_variables(graph) if effects.may_write(self.operations) else []
@@ -148,9 +152,13 @@ class Trace:
     ) -> tuple[list[Any], dict[Weight, Array], Sequence[Array]]:
         """Return the output leaves, the new values of those among `values` that changed, and all results."""
         if values:
-            results, state = self.substitution(self.forward, self._substitutions, values)(
-                arguments, list(values.values())
+            weights = tuple(values)
+            substitution = remembered(
+                self._substitutions,
+                weights,
+                lambda: standins.Substitution(self.forward, weights, self.written),
             )
+            results, state = substitution(arguments, list(values.values()))
         else:
             results, state = self.forward(arguments), {}
         found = [*results[: self.result_count], None]
@@ -159,12 +167,6 @@ class Trace:
         if self.flat.updated:
             state.update(zip(self.flat.updated, found[-1 - len(self.flat.updated) :]))
         return leaves, state, results
-
-    def substitution(
-        self, graph: Graph, cache: dict[Any, standins.Substitution], values: Mapping[Weight, Array]
-    ) -> standins.Substitution:
-        weights = tuple(values)
-        return remembered(cache, weights, lambda: standins.Substitution(graph, weights, self.written))
 
     def kept_values(self, results: Sequence[Array]) -> Sequence[Array]:
         return results[len(results) - len(self.kept) :]
