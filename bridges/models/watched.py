@@ -15,12 +15,14 @@ class WatchedGuest(Guest):
     Attributes:
         ignored: The attributes in which the library keeps its own books.
         weight_settings: The attributes of a weight's holder that a trace depends on.
+        has_weights_as_attributes: Whether each call has to look for new weights among the attributes.
         runs_on_a_replica: Whether a closure that refers to the model sees other weights than the call does.
         may_gain_weights: Whether it has parts that a later call may still build.
     """
 
     ignored: Collection[str] = ()
     weight_settings: Collection[str] = ()
+    has_weights_as_attributes = True
     runs_on_a_replica = may_gain_weights = False
 
     def __init__(self, model: Any) -> None:
@@ -45,7 +47,8 @@ class WatchedGuest(Guest):
         return {path: weight for path, weight in found if weight is not None}
 
     def weights(self) -> Mapping[str, Weight]:
-        self.settings.refresh()
+        if self.has_weights_as_attributes:
+            self.settings.refresh()
         revision = self.settings.revision
         if self._revision != revision:
             names: dict[Weight, str] = {}

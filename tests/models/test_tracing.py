@@ -7,11 +7,14 @@ import dataclasses
 import functools
 import io
 import itertools
+import operator
 import os
 import random
 import sys
+import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -363,3 +366,31 @@ def test_keras_subclass_with_plain_attributes_stays_compiled_and_follows_its_boo
     net.history.append(3.0)
     np.testing.assert_allclose(model(X), 6 * first, rtol=1e-6)
     assert (model.eager_reason, model.traces.count) == (None, 2)
+
+
+def test_a_change_that_another_thread_makes_during_a_trace_is_kept():
+    jax = need("jax")
+    config, is_tracing, is_changed = argparse.Namespace(scale=1.0), threading.Event(), threading.Event()
+
+    def function(x):
+        y = x * config.scale
+        jax.tree.map(
+            operator.call, [is_tracing.set, is_changed.wait]
+        )  # The framework may wait, unlike the user.
+        return y
+
+    model = br.wrap(function, framework="jax")
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(model, X)
+        is_tracing.wait()
+        config.scale = 5.0
+        is_changed.set()
+        first.result()
+    assert (config.scale, model(X).item()) == (5, 5)
+
+
+def test_threads_count_each_call_once():
+    model = wrap("jax", counting_in_a_list())
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(model, [X] * 100))
+    assert model(X).item() == 101

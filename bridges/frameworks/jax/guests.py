@@ -27,6 +27,7 @@ class FunctionGuest(WatchedGuest):
     """`fn(*args)`, or `fn(params, *args)`. With a state, it takes `state` and returns `(y, state)`."""
 
     is_immutable = True
+    has_weights_as_attributes = False
 
     def __init__(self, model: Any, params: Any = None, state: Any = None) -> None:
         super().__init__(model)

@@ -79,9 +79,9 @@ class Program:
 
     def evaluate(self, call_guest: GuestCall, primals: list[Array]) -> Results:
         run = functools.partial(self._evaluate_one, call_guest)
-        return (
-            run(primals) if self.batch is None else jax.vmap(run, (self.axes,), axis_size=self.batch)(primals)
-        )
+        if self.batch is None:
+            return run(primals)
+        return jax.vmap(run, (self.axes,), axis_size=None if self.positions else self.batch)(primals)
 
     def _evaluate_one(self, call_guest: GuestCall, primals: list[Array]) -> Results:
         count = len(self.positions)

@@ -29,7 +29,7 @@ from bridges.models.watched import WatchedGuest
 
 MAX_SHAPES = 64  # The compiled code for each takes a megabyte or more.
 _is_jit_disabled = functools.partial(getattr, jax.config, "jax_disable_jit")
-_SHAPE = operator.attrgetter("aval.shape")
+_SHAPE, _BIND = operator.attrgetter("aval.shape"), operator.attrgetter("bind")
 
 
 def _is_instance(candidate: Any, module: str) -> bool:
@@ -117,7 +117,8 @@ class JaxShim(Shim):
             )
         key = None
         if self.compile is not False and not self.guest.runs_eagerly and not _is_jit_disabled():
-            batching = call.batch and (call.batch, call.mapped, tuple(call.values))
+            # The inputs show the size of a batch, so one program serves all sizes.
+            batching = call.batch and (None if inputs else call.batch, call.mapped, tuple(call.values))
             details = (
                 weights,
                 call.device,
@@ -207,12 +208,12 @@ def _store(call: Call, weights: list[Weight], arrays: list[Array]) -> None:
     """Put new values where the old ones came from: into the call, or into the model."""
     if call.batch is not None and not call.values.keys() >= set(weights):
         raise CannotBatch  # The model has room for the state of only one example.
-    for weight, array in zip(weights, arrays):
-        if weight not in call.values:
-            if not isinstance(array, jax.core.Tracer):
-                weight.bind(array)
-        elif not weight.is_parameter:
-            call.values[weight] = array
+    if call.values or _has_tracers(arrays):
+        new = dict(zip(weights, arrays))
+        call.values.update({w: new[w] for w in new.keys() & call.values.keys() if not w.is_parameter})
+        weights = [w for w in weights if w not in call.values and not isinstance(new[w], jax.core.Tracer)]
+        arrays = list(map(new.__getitem__, weights))
+    list(map(operator.call, map(_BIND, weights), arrays))  # Ctrl-C cannot come between calls into C.
 
 
 def _leaves(arrays: list[Array | None], layout: Layout) -> list[Any]:

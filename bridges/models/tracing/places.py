@@ -5,9 +5,10 @@ import contextlib
 import ctypes
 import functools
 import gc
+import operator
 import types
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain, repeat
+from itertools import chain, compress, repeat, starmap
 from typing import Any
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -82,7 +83,8 @@ class Items(Place):
 
     def changes(self) -> list[str]:
         now = self.read()
-        return [] if len(now) == len(self.before) and all(map(is_same, now, self.before)) else [""]
+        others = compress(zip(now, self.before), map(operator.is_not, now, self.before))
+        return [] if len(now) == len(self.before) and all(starmap(is_same, others)) else [""]
 
     def restore(self, name: str) -> None:
         self.base.clear(self.owner)

@@ -69,6 +69,7 @@ class Reads:
     Attributes:
         obstacle: What the trace reads that cannot be watched, if anything.
         mentioned: The names in the user's code that has run, and that code itself.
+        stored: The names that this code plainly assigns to.
         labels: For the id of each object that this code can name, what messages call it.
     """
 
@@ -80,6 +81,7 @@ class Reads:
         self.nbytes = 0
         self.obstacle: str | None = None
         self.mentioned: set[Hashable] = set()
+        self.stored: set[str] = set()
         self.labels: dict[int, str] = {}
         self.computes_names = False
         holders = (h for w in guest.known_weights.values() for h in (getattr(w, "holder", None), w.switch))
@@ -125,6 +127,7 @@ class Reads:
         self._nested.update(inner for inner in code.co_consts if isinstance(inner, types.CodeType))
         new: set[Hashable] = {*names.mentioned, code} - self.mentioned
         self.mentioned |= new
+        self.stored |= names.stored
         starts_computing = names.computes_names and not self.computes_names
         self.computes_names |= names.computes_names
         for name in list(self._unmentioned):

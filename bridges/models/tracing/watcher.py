@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from bridges.arrays.registry import arrays_of
 from bridges.autodiff.weights import Weight
 from bridges.models.tracing.calls import CallObserver, Stop
 from bridges.models.tracing.contents import Buffer
@@ -17,6 +16,9 @@ _Result = TypeVar("_Result")
 
 # These rough costs, in nanoseconds, only choose between two ways that are both right.
 _TO_COMPARE_AN_ITEM, _TO_COMPARE_A_BYTE, _OF_A_PYTHON_CALL, _ALWAYS_AFFORDABLE = 8, 0.2, 200, 500_000
+
+
+_UNNAMED = ("", "cell_contents")  # Such a change goes by the name of its place.
 
 
 class NeedsEager(Exception):
@@ -90,7 +92,6 @@ class Watcher:
         reads, enclosing, weights = self._reads, _running.observer, self.guest.known_weights
         # A backward pass is traced later than its forward pass, and the user may have written in between.
         earlier = {id(part) for part in self._changed_parts()}
-        self._is_mixed |= bool(earlier)
         for generator in reads.generators.values():
             generator.mark()
         try:
@@ -123,23 +124,17 @@ class Watcher:
             return None  # It has built a part of the model, and half of that cannot be undone.
         reads, effect = self._reads, None
         for part in self._changed_parts():
-            label = reads.labels.get(id(part.owner))
-            if id(part) in earlier:
-                continue
-            if isinstance(part, Buffer):
-                if label is not None:
-                    part.restore()
-                    effect = f"it writes to `{label}`"
-                continue
-            for name in part.changes():
-                is_whole = name in ("", "cell_contents")
-                holds_tracer = isinstance(part, Attributes) and arrays_of(part.read().get(name)) is not None
-                if holds_tracer or (label is not None if is_whole else reads.is_mentioned(name)):
-                    part.restore(name)
-                    self.written.append(part)
-                    effect = f"it writes to `{label if is_whole else name}`"
+            for name in [""] if isinstance(part, Buffer) else part.changes():
+                if id(part) not in earlier and self._is_own_write(part, name):
+                    part.restore() if isinstance(part, Buffer) else part.restore(name)
+                    self.written += [part] if isinstance(part, Place) else []
+                    effect = (
+                        f"it writes to `{reads.labels.get(id(part.owner)) if name in _UNNAMED else name}`"
+                    )
                 elif isinstance(part, Attributes) and name not in part.before and part.read()[name] is None:
                     part.before[name] = None  # A library has cleared a cache that it had never filled.
+                else:
+                    self._is_mixed = True
         if self._observer.random_state is not None:
             random.setstate(self._observer.random_state)
         for generator in reads.generators.values():
@@ -147,6 +142,13 @@ class Watcher:
                 generator.restore()
                 effect = "it draws NumPy's random numbers"
         return effect
+
+    def _is_own_write(self, part: Place | Buffer, name: str) -> bool:
+        reads = self._reads
+        if isinstance(part, Attributes) and _is_symbolic(part.read().get(name)):
+            return True
+        is_in_reach = id(part.owner) in reads.labels if name in _UNNAMED else reads.is_mentioned(name)
+        return is_in_reach and (name in reads.stored or threading.active_count() == 1)
 
     def _too_costly(self) -> str | None:
         items = sum(len(place.before) for place in self._beyond.places if place.holders)
@@ -161,7 +163,7 @@ class Watcher:
         """Set apart the places that the guest compares at each call anyway, to find its weights."""
         places = self._reads.places
         self._revision: int | None = None
-        theirs = self.guest.settings.places
+        theirs = self.guest.settings.places if self.guest.has_weights_as_attributes else {}
         shared = {key for key in places.keys() & theirs.keys() if places[key].ignored == theirs[key].ignored}
         self._shared = [places[key] for key in shared]
         self._beyond = Snapshot([place for key, place in places.items() if key not in shared])
@@ -202,6 +204,11 @@ class Promise:
 
     def is_current(self) -> bool:
         return self._edits == self.guest.settings.edits
+
+
+def _is_symbolic(value: object) -> bool:
+    """Whether `value` stands for an array in a trace, so that nothing outside the trace can use it."""
+    return any(base.__name__ in ("Tracer", "SymbolicTensor") for base in type(value).__mro__)
 
 
 def failure(error: Exception) -> str:
