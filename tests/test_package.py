@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 
 import pytest
@@ -50,24 +51,53 @@ def test_torchs_small_floats_cross_before_anything_has_loaded_them():
 
 
 def imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """The modules that a file imports when it runs, at its top or inside a function."""
+    pending = [ast.parse(path.read_text())]
+    while pending:
+        node = pending.pop()
         if isinstance(node, ast.Import):
             yield from (name.name for name in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
             yield from (f"{node.module}.{name.name}" for name in node.names)
+        elif not (isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING"):
+            pending += ast.iter_child_nodes(node)
+
+
+SOURCES = sorted((ROOT / "bridges").rglob("*.py"))
+# A folder may import those of lower levels, and the single files beside `__init__.py` are below them all.
+LEVELS = {"arrays": 1, "autodiff": 2, "models": 3, "frameworks": 5}
+LEVELS |= dict.fromkeys(["pipelines", "training", "hosts", "export"], 4)
+LEVELS |= dict.fromkeys(["__init__.py", "__main__.py", "testing.py"], 4.5)
 
 
 def test_imports_point_one_way():
-    above = {"frameworks": (), "models": ("frameworks",), "arrays": ("frameworks", "models")}
-    above |= dict.fromkeys(["errors.py", "text.py", "clashes.py"], ("frameworks", "models", "arrays"))
-    for path in (ROOT / "bridges").rglob("*.py"):
-        layer, *rest = path.relative_to(ROOT / "bridges").parts
-        allowed = {rest[0], *OWN_MODULES.get(rest[0], ())} if layer == "frameworks" else set()
-        barred = tuple(f"bridges.{name}" for name in above.get(layer, ("frameworks",)))
+    for path in SOURCES:
+        folder, *rest = path.relative_to(ROOT / "bridges").parts
+        allowed = {rest[0], *OWN_MODULES.get(rest[0], ())} if folder == "frameworks" else set()
         for module in imported_by(path):
-            assert module.partition(".")[0] not in FRAMEWORKS - allowed, f"{path} imports {module}"
-            assert not module.startswith(barred), f"{path} imports {module}"
+            root, target, *_ = *module.split("."), ""
+            assert root not in FRAMEWORKS - allowed, f"{path} imports {module}"
+            if root == "bridges" and target != folder:
+                assert LEVELS.get(target, 0) <= LEVELS.get(folder, 0), f"{path} imports {module}"
+
+
+def test_imports_make_no_circle():
+    names = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
+    graph = {
+        name: {
+            part
+            for module in imported_by(path)
+            for part in (module, module.rpartition(".")[0])
+            if part in names
+        }
+        for name, path in names.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(names)
+
+
+def test_a_method_is_taken_for_its_model_in_one_place():
+    assert [path.name for path in SOURCES if '"__self__"' in path.read_text()] == ["guest.py"]
 
 
 @pytest.mark.parametrize("example", ["digits", "tagger"])

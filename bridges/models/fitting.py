@@ -55,6 +55,8 @@ class WeightList:
                 continue
             weight.check_shape(name, array.shape[weight in mapped :])
             arrays[index] = array.to(weight.arrays, weight.device, weight.dtype)
+            if weight in mapped:  # Its gradient has the batch axis, and so is not the weight's own.
+                array.track()
             if array.slot is not None:
                 stand_ins[weight] = array.slot
         return dict(zip(weights, arrays))

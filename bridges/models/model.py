@@ -182,7 +182,7 @@ class Model:
 
     def _read(self, is_wanted: Callable[[Weight], bool]) -> dict[str, Array]:
         def read() -> dict[str, Array]:
-            return {name: weight.read() for name, weight in self.weights().items() if is_wanted(weight)}
+            return {name: w.arrays.mark_variable(w.read()) for name, w in self.weights().items() if is_wanted(w)}
 
         return with_locks(self._locks(), read, writes=False)
 

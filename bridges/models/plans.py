@@ -25,6 +25,7 @@ from bridges.models.special import home_of
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+_LOOPS_BEFORE_RETRY = 16  # What kept a stage from batching may pass, as a new shape does.
 _LEAF = trees.flatten(None)[1]
 
 
@@ -81,6 +82,7 @@ class Plan:
         self.model, self.signature = model, signature
         self.batches = all(stage.batches for _, stage in model.walk())
         self._layout: Layout | None = None
+        self._loops_left = 0
 
     @property
     def layout(self) -> Layout:
@@ -164,7 +166,8 @@ class Plan:
         """Call each stage once for the whole batch if all of them can do that, and else loop."""
         assert run.batch is not None
         keys = key if type(key) is list else [key] * run.batch
-        if self.batches and not (self.layout.has_seeds and len(set(keys)) > 1):
+        self._loops_left = max(self._loops_left - 1, 0)
+        if self.batches and not self._loops_left and not (self.layout.has_seeds and len(set(keys)) > 1):
             attempt = run.but(
                 tape=None if run.tape is None else [],
                 values=dict(run.values),
@@ -175,7 +178,7 @@ class Plan:
             try:
                 y = self.model.run(attempt, args, kwargs)
             except CannotBatch:
-                self.batches = False
+                self._loops_left = _LOOPS_BEFORE_RETRY
             else:
                 run.tape, run.values, run.penalties = attempt.tape, attempt.values, attempt.penalties
                 return y
