@@ -97,7 +97,7 @@ def test_imports_make_no_circle():
 
 
 def test_a_method_is_taken_for_its_model_in_one_place():
-    assert [path.name for path in SOURCES if '"__self__"' in path.read_text()] == ["guest.py"]
+    assert [path.name for path in SOURCES if '"__self__", model' in path.read_text()] == ["guest.py"]
 
 
 @pytest.mark.parametrize("example", ["digits", "tagger"])

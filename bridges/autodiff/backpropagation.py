@@ -87,7 +87,8 @@ class Backpropagation:
         else:
             gradients = (pullback.store if self.stores else pullback)(cotangents, mask, self.retain)
 
-        count, found = len(sources) - weight_count, []
+        count = len(sources) - weight_count
+        found: list[Value | None] = []
         for gradient, is_wanted in zip(gradients[:count], mask):
             if gradient is None or not is_wanted:
                 found.append(None)

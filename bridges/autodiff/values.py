@@ -64,7 +64,7 @@ class Value:
     ) -> None:
         self.array, self.arrays, self.slot, self.fresh, self.borrowed = array, arrays, slot, fresh, borrowed
         self.mask: Value | None = None
-        kind = getattr(arrays, "kind_of", None) and (arrays, arrays.kind_of(array))
+        kind = None if arrays.kind_of is None else (arrays, arrays.kind_of(array))
         known = _devices_and_dtypes.get(kind)
         if known is None:
             known = arrays.device(array), arrays.dtype(array)

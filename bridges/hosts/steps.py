@@ -19,7 +19,7 @@ from bridges.autodiff.values import Masked, Value, as_value
 from bridges.autodiff.weights import Weight
 from bridges.hosts.constants import check_unchanged
 from bridges.models.model import Model
-from bridges.models.plans import Signature
+from bridges.models.plans import Key, Signature
 
 
 class Batch(NamedTuple):
@@ -115,7 +115,8 @@ class Forward(Step):
     def evaluate(self, arrays: Sequence[Any], wanted: Flags, batch: Batch | None = None) -> Evaluated:
         structure, constants, positions = self.arguments
         first, last = len(positions), len(positions) + len(self.params)
-        leaves, sources = list(constants), []
+        leaves = list(constants)
+        sources: list[Hashable | None] = []
         for position, array, is_wanted in zip(positions, arrays, wanted):
             value = leaves[position] = as_value(array)
             if is_wanted and type(value) is Value:
@@ -159,7 +160,7 @@ class Forward(Step):
             )
         if not any(wanted):
             return Evaluated(results)
-        sources += map(done.stand_ins.get, layout.params.weights, layout.params.weights)
+        sources += [done.stand_ins.get(weight, weight) for weight in layout.params.weights]
         derivative = Derivative(done.derivative.tape, sources, slots)
         return Evaluated(results, derivative.padded(len(arrays) - last, len(layout.state.weights)))
 
@@ -170,7 +171,7 @@ class Forward(Step):
         return y, results[len(constants)], dict(zip(self.state or (), results[len(constants) + 1 :]))
 
 
-def _as_key(array: Array | Value | None, is_mapped: bool) -> Hashable | list[Hashable]:
+def _as_key(array: Array | Value | None, is_mapped: bool) -> Key | list[Key]:
     if array is None:
         return None
     numbers = to_numpy(array.array if type(array) is Value else array)

@@ -40,9 +40,10 @@ class WeightList:
             stand_ins: Gets the slot of each array that comes as a `Value` with one.
         """
         is_given = list(map(is_not, given, repeat(None)))
-        names, weights, given = (list(compress(part, is_given)) for part in (self.names, self.weights, given))
+        names, weights = list(compress(self.names, is_given)), list(compress(self.weights, is_given))
+        given = list(compress(given, is_given))
         if open_logs or Value in map(type, given):
-            arrays = [None] * len(given)
+            arrays: list[Array | None] = [None] * len(given)
         else:
             arrays = list(map(call, self._routes(names, weights, given), given))
         for index in compress(range(len(given)), map(is_, arrays, repeat(None))):

@@ -3,17 +3,21 @@
 There is one of each, so keyed calls that draw from them take turns.
 """
 
+import functools
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from bridges.autodiff.weights import Weight
+from bridges.models.calls import Call, CannotBatch, Result
 from bridges.models.locks import GroupLock
+from bridges.models.seeds import draw_states
 
 _Result = TypeVar("_Result")
 
-lock = GroupLock()
+_lock = GroupLock()
 # Until the first keyed call, no other call needs the lock.
 are_borrowed = False
 
@@ -27,15 +31,24 @@ class Generator(Protocol):
 
 
 class _PythonGenerator:
-    read, write, seed = (staticmethod(each) for each in (random.getstate, random.setstate, random.seed))
+    def read(self) -> tuple[Any, ...]:
+        return random.getstate()
+
+    def write(self, state: tuple[Any, ...]) -> None:
+        random.setstate(state)
+
+    def seed(self, seed: int) -> None:
+        random.seed(seed)
 
 
 class _NumpyGenerator:
-    def read(self) -> Any:
+    def read(self) -> dict[str, Any]:
         state = np.random.get_state(legacy=False)
-        return {key: _comparable(item) for key, item in state.items()}
+        if "key" in state["state"]:
+            state["state"]["key"] = state["state"]["key"].tobytes()
+        return state
 
-    def write(self, state: Any) -> None:
+    def write(self, state: dict[str, Any]) -> None:
         inner = {k: np.frombuffer(v, "uint32") if type(v) is bytes else v for k, v in state["state"].items()}
         np.random.set_state(state | {"state": inner})
 
@@ -43,57 +56,80 @@ class _NumpyGenerator:
         np.random.seed(seed)
 
 
-def _comparable(item: Any) -> Any:
-    if type(item) is not dict:
-        return item
-    return {key: part.tobytes() if type(part) is np.ndarray else part for key, part in item.items()}
+class Randomness:
+    """The random numbers of one guest.
 
+    A keyed call seeds the generators that the guest has been seen to draw from, and watches the others. If
+    one of those moves, the call is made again with that one seeded too.
 
-OF_PYTHON: tuple[Generator, ...] = (_PythonGenerator(), _NumpyGenerator())  # type: ignore[assignment]
-
-
-class Draws:
-    """Knows which generators one guest draws from in one mode, so that the others need no turn.
-
-    A generator that is not seeded is watched. If it moves, the call is made again with it seeded.
+    Args:
+        is_eager: Whether the guest's Python runs at each call. If not, it is unlikely to draw from these.
     """
 
-    def __init__(self, generators: Sequence[Generator], is_likely: bool) -> None:
-        self.generators = generators
-        self.used = list(generators) if is_likely else []
-        self.is_tried = not is_likely
+    def __init__(self, generators: Sequence[Generator], is_eager: bool) -> None:
+        self.generators, self.is_eager = [*generators, _PythonGenerator(), _NumpyGenerator()], is_eager
+        self._used: dict[bool, list[Generator]] = {}  # These are by mode.
 
-    def run(self, seed: int, work: Callable[[], _Result], can_repeat: bool) -> _Result:
-        """Call `work` so that all of its draws follow `seed`."""
-        while True:
-            used = self.used
-            watched = (
-                [generator for generator in self.generators if generator not in used] if can_repeat else []
-            )
-            before = [generator.read() for generator in watched]
-            result = self._seeded(used, seed, work, can_repeat) if used else work()
-            moved = [generator for generator, state in zip(watched, before) if generator.read() != state]
-            if not moved:
-                return result
-            self.used = [*used, *moved]
+    def call(
+        self, execute: Callable[[Call], Result | None], call: Call, seed: int | None, own: list[Weight]
+    ) -> Result | None:
+        """Execute a call so that its draws follow the seed, or stay clear of calls that have one.
 
-    def _seeded(
-        self, used: list[Generator], seed: int, work: Callable[[], _Result], can_repeat: bool
-    ) -> _Result:
-        global are_borrowed
-        are_borrowed = True
+        Args:
+            own: The states of the generators inside the guest.
+        """
+        training = call.mode.training
+        work: Callable[[], Result | None] = functools.partial(execute, call)
+        if not self.is_eager:  # A compiled guest may call a hosted one on another thread.
+            work = functools.partial(_lock.step_aside, work)
+        if seed is None:
+            return _lock.run("unkeyed", work) if training and self.is_eager else work()
+        if own:
+            call.values.update(draw_states(own, np.random.default_rng(seed)))
+        if call.is_trial or not call.keyed:  # It cannot be made again, or its draws say nothing.
+            return _seeded(self.generators, seed, work) if self.is_eager else work()
 
-        def borrow() -> Callable[[], object]:
-            states = [generator.read() for generator in used]
-            for generator in used:
-                generator.seed(seed)
-            return lambda: [generator.write(state) for generator, state in zip(used, states)]
+        values = dict(call.values)
+        used = self._used.get(training)
+        if used is None and training and self.is_eager:
+            result, used = _seeded(self.generators, seed, lambda: _watching(self.generators, work))
+            self._used[training] = used
+        else:
+            used = used or []
+            while True:
+                watched = [generator for generator in self.generators if generator not in used]
+                result, moved = _watching(
+                    watched, functools.partial(_seeded, used, seed, work) if used else work
+                )
+                if not moved:
+                    break
+                used = self._used[training] = [*used, *moved]
+                call.values.update(values)
+        if used and call.batch is not None:  # Each example needs numbers of its own.
+            raise CannotBatch
+        return result
 
-        def first_time() -> _Result:
-            before = [generator.read() for generator in used]
-            result = work()
-            self.used = [generator for generator, state in zip(used, before) if generator.read() != state]
-            self.is_tried = True
-            return result
 
-        return lock.run(None, first_time if can_repeat and not self.is_tried else work, borrow)
+def _watching(generators: list[Generator], work: Callable[[], _Result]) -> tuple[_Result, list[Generator]]:
+    """Call `work`, and also return the generators that moved meanwhile."""
+    before = [generator.read() for generator in generators]
+    result = work()
+    return result, [generator for generator, state in zip(generators, before) if generator.read() != state]
+
+
+def _seeded(generators: list[Generator], seed: int, work: Callable[[], _Result]) -> _Result:
+    global are_borrowed
+    are_borrowed = True
+
+    def borrow() -> Callable[[], None]:
+        states = [generator.read() for generator in generators]
+
+        def give_back() -> None:
+            for generator, state in zip(generators, states):
+                generator.write(state)
+
+        for generator in generators:
+            generator.seed(seed)
+        return give_back
+
+    return _lock.run(None, work, borrow)

@@ -182,7 +182,9 @@ class Model:
 
     def _read(self, is_wanted: Callable[[Weight], bool]) -> dict[str, Array]:
         def read() -> dict[str, Array]:
-            return {name: w.arrays.mark_variable(w.read()) for name, w in self.weights().items() if is_wanted(w)}
+            return {
+                name: w.arrays.mark_variable(w.read()) for name, w in self.weights().items() if is_wanted(w)
+            }
 
         return with_locks(self._locks(), read, writes=False)
 

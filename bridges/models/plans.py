@@ -25,6 +25,8 @@ from bridges.models.special import home_of
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+Key = int | tuple[int, ...] | None
+
 _LOOPS_BEFORE_RETRY = 16  # What kept a stage from batching may pass, as a new shape does.
 _LEAF = trees.flatten(None)[1]
 
@@ -95,7 +97,7 @@ class Plan:
         self,
         params: Sequence[Array | Value | None],
         state: Sequence[Array | Value],
-        key: Hashable | list[Hashable],
+        key: Key | list[Key],
         args: Args,
         kwargs: Kwargs,
         track: bool | Sequence[bool] = True,
@@ -116,7 +118,7 @@ class Plan:
             vars(run).update(settings, is_hosted=is_hosted, is_pure=is_hosted and state_names is not None)
             if params or state_names is not None:
                 self._give_values(run, params, state)
-            if key is not None and type(key) is not list:
+            if key is not None and not isinstance(key, list):
                 run.seeds = seeds_from(key)
 
         packed = ArgsKwargs(args, kwargs) if kwargs else args[0] if len(args) == 1 else args
@@ -149,23 +151,22 @@ class Plan:
         if run.tape is not None:
             results: list[Slot | None] = []
             for leaf in (*run.outputs, run.penalty):
-                is_float = type(leaf) is Value and is_differentiable(leaf.dtype)
-                results.append(leaf.slot or Slot(leaf) if is_float else None)  # type: ignore[union-attr]
+                if type(leaf) is Value and is_differentiable(leaf.dtype):
+                    results.append(leaf.slot or Slot(leaf))
+                else:
+                    results.append(None)
             derivative = run.derivative = Derivative(run.tape, sources, results)
             if run.without_gradient:
                 lost = set(map(id, run.without_gradient))
                 derivative.sparse_outputs = [index for index, y in enumerate(run.outputs) if id(y) in lost]
-            derivative.inputs, derivative.outputs, derivative.penalty_value = (
-                inputs,
-                run.structure,
-                run.penalty,
-            )
+            derivative.inputs, derivative.outputs = inputs, run.structure
+            derivative.penalty_value = run.penalty
         return run
 
-    def _run_batch(self, run: Pass, key: Hashable | list[Hashable], args: Args, kwargs: Kwargs) -> Any:
+    def _run_batch(self, run: Pass, key: Key | list[Key], args: Args, kwargs: Kwargs) -> Any:
         """Call each stage once for the whole batch if all of them can do that, and else loop."""
         assert run.batch is not None
-        keys = key if type(key) is list else [key] * run.batch
+        keys = key if isinstance(key, list) else [key] * run.batch
         self._loops_left = max(self._loops_left - 1, 0)
         if self.batches and not self._loops_left and not (self.layout.has_seeds and len(set(keys)) > 1):
             attempt = run.but(

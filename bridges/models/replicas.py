@@ -79,7 +79,7 @@ class Replica:
         self.tree, children = tree, tree.library.children
         self.modules: list[Any] = list(map(object.__new__, map(type, tree.modules)))
         self.twins: dict[int, Any] = dict(zip(tree.index, self.modules))
-        names = list(map(dict.copy, map(vars, tree.modules)))
+        names: list[dict[str, Any]] = list(map(dict, map(vars, tree.modules)))
         # The copied dicts, each with its module's index and its own name. Empty tables stay shared.
         self._copies: list[tuple[int, str, dict[str, Any]]] = []
         for index, (twin, own, flag) in enumerate(zip(self.modules, names, flags)):
@@ -149,7 +149,7 @@ def view_of(tree: ModuleTree, flags: tuple[bool, ...]) -> Any:
     root = tree.views.get(flags)
     if root is None:
         children = tree.library.children
-        views = [object.__new__(_view_class(type(module), children)) for module in tree.modules]  # type: ignore[arg-type]
+        views: list[Any] = [object.__new__(_view_class(type(module), children)) for module in tree.modules]  # type: ignore[arg-type]
         twins = dict(zip(tree.index, views))
         for view, module, flag in zip(views, tree.modules, flags):
             table = {name: twins.get(id(child)) for name, child in vars(module)[children].items()}

@@ -1,51 +1,26 @@
-"""What all shims have in common: everything between a `Value` and a call inside one framework."""
+"""What all shims have in common: the options of `wrap`, and the life of one guest."""
 
 import copy
-import functools
 from collections.abc import Callable, Collection, Mapping
-from operator import attrgetter
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from bridges.arrays import trees
 from bridges.arrays.devices import choose_device
-from bridges.arrays.dtypes import FLOAT32, FLOAT64, is_differentiable
-from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.framework import Arrays
 from bridges.arrays.memory import HostArray
-from bridges.arrays.registry import arrays_of, frameworks_of
-from bridges.autodiff.cotangents import NO_SPARSE_GRADIENT
-from bridges.autodiff.tape import Record
-from bridges.autodiff.values import Slot, Value, as_traced_value, as_value
+from bridges.arrays.registry import frameworks_of
+from bridges.autodiff.values import Value
 from bridges.autodiff.weights import Weight
-from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationError
-from bridges.models import generators, seeds, special
-from bridges.models.arguments import barred_leaves, leaf_path, parse_no_grad
-from bridges.models.calls import Call, CannotBatch, Result
-from bridges.models.guest import Guest, Inputs, Mode, owner_of
+from bridges.errors import ArgumentError, UnsupportedOperationError
+from bridges.models import generators, seeds
+from bridges.models.arguments import parse_no_grad
+from bridges.models.calls import Call, Result
+from bridges.models.guest import Guest, Inputs, owner_of
 from bridges.models.inplace import run_in_place
 from bridges.models.locks import Change, ModelLock, lock_of
-from bridges.models.masks import attach_masks, masks_of
 from bridges.models.model import Args, Kwargs, Stage
 from bridges.models.passes import Pass
-from bridges.models.precision import LossScale, WidenedPullback, parse_precision, widen
-
-_IS_TRAINABLE = attrgetter("trainable")
-
-
-class _SortedWeights:
-    """A guest's weights as the flat lists that a call needs. They are made again when the weights change."""
-
-    def __init__(self, weights: Mapping[str, Weight], guest: Guest) -> None:
-        self.weights, self.all = weights, list(weights.values())
-        self.parameters = [weight for weight in self.all if weight.is_parameter]
-        self.state = [weight for weight in self.all if not weight.is_parameter]
-        self.seeds = [weight for weight in self.all if weight.is_seed]
-        self.is_built = guest.is_built()
-        self.may_regularize = type(guest).regularizers is not Guest.regularizers
-        # The guest's device is looked up again only when its first weight or its pin has moved.
-        self.first = next((weight for weight in self.all if not weight.is_seed), None)
-        self.device: tuple[object, str | None] = None, None
+from bridges.models.precision import LossScale, parse_precision
+from bridges.models.stage_plans import AGAIN, StagePlan
 
 
 class Shim(Stage):
@@ -96,8 +71,8 @@ class Shim(Stage):
     def _attach_guest(self) -> None:
         """Set up all that belongs to one guest, and that a copy must not share."""
         self.lock = lock_of(self.guest if self.guest.is_immutable else self.guest.owner)
-        self._sorted: _SortedWeights | None = None
-        self._draws: dict[tuple[bool, bool], generators.Draws] = {}
+        self._stage_plan: StagePlan | None = None
+        self.randomness = generators.Randomness(self.global_generators, self.arrays.mutable)
         self.forget_traces()
 
     # What a framework writes
@@ -217,218 +192,30 @@ class Shim(Stage):
         return twin
 
     def compute(self, run: Pass, label: str, args: Args, kwargs: Kwargs) -> Any:
-        guest, is_recorded = self.guest, run.tape is not None
-        weights = self.own_weights() if self.on_built or self._seed_epoch != seeds.epoch else guest.weights()
-        known = self._sorted
-        if known is None or known.weights is not weights or not known.is_built:
-            known = self._sorted = _SortedWeights(weights, guest)
-
-        training = not run.frozen and (run.training if self.training is None else self.training)
-        mode = Mode(training, self.precision, is_recorded or run.is_hosted, (), run.padded)
-        values, structure = trees.flatten(Inputs(args, kwargs))
-        mask = None
-        for value in values:
-            if type(value) is Value and value.mask is not None:
-                mask = mask or value.mask
-        if mask is not None and guest.takes_masks(mode):
-            values, structure = trees.flatten(Inputs(args, kwargs, masks_of(values)))
-
-        device = None
-        if not run.traced or run.traced.mutable:
-            placement = self.pinned_device, known.first and known.first.placement
-            if placement != known.device[0]:
-                known.device = placement, self.device(weights)
-            device = known.device[1]
-        if device is None:
-            arrived = next((leaf.device for leaf in values if type(leaf) is Value), "cpu")
-            device = arrived if run.traced else choose_device(self.arrays, run.device, arrived)
-        writes = self.arrays.mutable and guest.writes_inputs()
-        leaves = self._admit(run, values, structure, weights, device, writes)
-        if not known.is_built:
-            self.locked(functools.partial(self._build, structure.unflatten(leaves)))
-            known = self._sorted = _SortedWeights(self.own_weights(), guest)
-
-        own: dict[Weight, Array] = {}
-        if run.values:
-            given = list(filter(run.values.__contains__, known.all))
-            own.update(zip(given, map(run.values.__getitem__, given)))
-        barred = barred_leaves(self.no_grad, guest.arguments, values, structure) if self.no_grad else ()
-        tracked, sources, wanted = [], [], []
-        if is_recorded:
-            for index, value in enumerate(values):
-                if type(value) is Value and value.slot and index not in barred:
-                    tracked.append(index)
-                    sources.append(value.slot)
-            is_wanted = _IS_TRAINABLE if run.wanted is None else run.wanted.__contains__
-            wanted = list(filter(run.thawed.__contains__ if run.frozen else is_wanted, known.parameters))
-        elif run.traced:
-            for index in barred:
-                leaves[index] = run.traced.stop_gradient(leaves[index])
-            for weight in set(known.parameters if run.frozen else ()).difference(run.thawed):
-                own[weight] = run.traced.stop_gradient(own[weight] if weight in own else weight.read())
-        if (
-            known.may_regularize
-            and mode.penalized
-            and not run.frozen
-            and (regularizers := guest.regularizers())
-        ):
-            mode = mode._replace(regularizers=tuple(r for r in regularizers if r not in run.regularized))
-
-        call = Call(
-            *(leaves, structure, tracked, wanted, known.parameters, mode, device, writes, run.is_hosted),
-            *(run.is_pure, own, run.batch, run.mapped and run.mapped.intersection(own), run.is_trial),
-            *(run.traced is not None, run.frozen or self.training is not None),
-        )
-        seed = run.seeds and next(run.seeds)
-        if self.isolates and not (guest.may_draw and (seed is not None or generators.are_borrowed)):
-            result = self.execute(call)
-        else:
-            result = self._execute_with_generators(call, known.seeds, seed)
-        if result is None:
-            return self.compute(run, label, args, kwargs)
-        if run.values:
-            carried = list(filter(run.values.__contains__, known.state))
-            run.values.update(zip(carried, map(own.__getitem__, carried)))
-        run.regularized.update(mode.regularizers)
-
-        outputs = self._publish(run, label, result, sources, wanted, leaves)
-        if run.observer is not None:
-            run.observer.guest(label, self, values, call, outputs)
-        y, penalty, masks = result.structure.unflatten(outputs)
-        if penalty is not None:
-            run.penalties.append(penalty)
-        if masks or (masks is None and mask is not None):
-            attach_masks(trees.flatten(y)[0], masks, mask)
+        y = AGAIN
+        while y is AGAIN:
+            is_settled = self.on_built is None and self._seed_epoch == seeds.epoch
+            weights, plan = self.guest.weights() if is_settled else self.own_weights(), self._stage_plan
+            if plan is None or plan.weights is not weights or not plan.is_built:
+                plan = self._stage_plan = StagePlan(self.guest, weights)
+            y = plan(self, run, label, args, kwargs)
         return y
 
-    def _build(self, inputs: Inputs) -> None:
-        if self.guest.is_built():  # Another thread was first.
-            return
-        # Initial values that a checkpoint replaces must use up no random numbers.
-        resumed = self.random_state() if self.on_built else {}
-        self.guest.build(inputs)
-        self.set_random_state(resumed)
-        if self.pinned_device is not None:
-            self.move_weights(self.pinned_device)
+    def isolated(self, call: Call) -> Result | None:
+        """Execute a call so that its values show in no other."""
+        return self.execute(call) if self.isolates else self.in_place(call, self.execute)
 
-    def _admit(
-        self,
-        run: Pass,
-        values: list[Any],
-        structure: trees.Structure,
-        weights: Mapping[str, Weight],
-        device: str,
-        writes: bool,
-    ) -> list[Any]:
-        """Return the input leaves as the guest's framework takes them."""
-        leaves: list[Any] = []
-        try:
-            for leaf in values:
-                if type(leaf) is Value:
-                    dtype = FLOAT32 if leaf.dtype == FLOAT64 and self._narrows(weights) else None
-                    # The caller's promise covers the caller's arrays, not what an earlier stage holds.
-                    guards = not (self.trusting and leaf.borrowed)
-                    keeps = guards and run.tape is not None
-                    leaf = leaf.lend(run.traced or self.arrays, device, dtype, guards and writes, keeps)
-                elif (arrays := arrays_of(leaf)) is not None:
-                    leaf = (
-                        leaf
-                        if run.traced
-                        else self._admit_special(run, leaf, arrays, weights, device, len(values) == 1)
-                    )
-                leaves.append(leaf)
-        except BridgesError as error:
-            error.locate(leaf_path(structure, len(leaves)))
-            raise
-        return leaves
+    def build(self, inputs: Inputs) -> None:
+        """Create the weights that depend on the inputs, unless another thread has just done so."""
 
-    def _admit_special(
-        self,
-        run: Pass,
-        leaf: object,
-        arrays: Arrays,
-        weights: Mapping[str, Weight],
-        device: str,
-        is_lone: bool,
-    ) -> object:
-        """Return an array that is no `Value`, such as a sparse one or text, as the guest's framework takes it."""
-        if any(leaf is lost for lost in run.without_gradient):
-            raise UnsupportedOperationError(NO_SPARSE_GRADIENT)
-        is_guarded = not self.trusting and (run.tape is not None or self.guest.writes_inputs())
-        why = "the stage may keep it or write to it" if is_guarded else None
-        return special.admit(leaf, arrays, self.arrays, device, self._narrows(weights), why, is_lone)
+        def create() -> None:
+            if self.guest.is_built():
+                return
+            # Initial values that a checkpoint replaces must use up no random numbers.
+            resumed = self.random_state() if self.on_built else {}
+            self.guest.build(inputs)
+            self.set_random_state(resumed)
+            if self.pinned_device is not None:
+                self.move_weights(self.pinned_device)
 
-    def _narrows(self, weights: Mapping[str, Weight]) -> bool:
-        dtypes = {weight.dtype for weight in weights.values() if weight.is_parameter}
-        return FLOAT64 not in dtypes if dtypes else self.guest.will_have_narrow_weights()
-
-    def _execute_with_generators(self, call: Call, own: list[Weight], seed: int | None) -> Result | None:
-        """Run the guest so that its random numbers follow the seed, or stay clear of calls that have one."""
-        training, is_eager = call.mode.training, self.arrays.mutable
-        work = functools.partial(self.execute, call)
-        if not self.isolates:
-            work = functools.partial(self.in_place, call, self.execute)
-        if not is_eager:  # A compiled guest may call a hosted one on another thread.
-            work = functools.partial(generators.lock.step_aside, work)
-        if seed is None:
-            return generators.lock.run("unkeyed", work) if training and is_eager else work()
-        if own:
-            call.values.update(seeds.draw_states(own, np.random.default_rng(seed)))
-        draws = None if call.is_trial else self._draws.get((training, call.keyed))
-        if draws is None:
-            is_likely = is_eager and (training or call.is_trial or not call.keyed)
-            draws = generators.Draws((*self.global_generators, *generators.OF_PYTHON), is_likely)
-            if not call.is_trial:
-                self._draws[training, call.keyed] = draws
-        before = dict(call.values)
-
-        def from_the_start() -> Result | None:
-            call.values.update(before)
-            return work()
-
-        result = draws.run(seed, from_the_start, call.keyed and not call.is_trial)
-        if call.batch is not None and draws.used:  # Each example needs numbers of its own.
-            raise CannotBatch
-        return result
-
-    def _publish(
-        self,
-        run: Pass,
-        label: str,
-        result: Result,
-        sources: list[Any],
-        wanted: list[Weight],
-        inputs: list[Any],
-    ) -> list[Any]:
-        """Put the call on the tape, and return its output leaves with arrays as `Value`s."""
-        leaves, _, pullback, fresh = result
-        for index, leaf in enumerate(leaves):
-            if leaf is None:
-                continue
-            value = leaves[index] = as_traced_value(leaf, run.traced) if run.traced else as_value(leaf)
-            if type(value) is Value and not run.traced:
-                value.fresh = (
-                    self.trusting or fresh or (value.array is leaf and value.arrays.is_exclusive(leaf))
-                )
-                value.borrowed = False
-        if self.precision is not None:
-            dtypes = widen(leaves, self.precision)
-            pullback = pullback and WidenedPullback(pullback, dtypes, self.loss_scale)
-        if pullback is not None and run.tape is not None:
-            pullback.trusting = self.trusting
-            slots: list[Slot | None] = []
-            for leaf in leaves:
-                if type(leaf) is Value and leaf.arrays is pullback.arrays and is_differentiable(leaf.dtype):
-                    leaf.slot = Slot(leaf)
-                elif leaf is not None and special.holds_floats(leaf):
-                    is_passed_on = any(leaf is given for given in inputs)
-                    if not is_passed_on and (result.pullback or pullback).reaches(len(slots)):
-                        run.without_gradient.append(leaf)
-                slots.append(leaf.slot if type(leaf) is Value else None)
-            if run.stand_ins:
-                run.tape.append(
-                    Record([*sources, *map(run.stand_ins.get, wanted, wanted)], slots, pullback, label)
-                )
-            else:
-                run.tape.append(Record(sources + wanted, slots, pullback, label, len(wanted)))
-        return leaves
+        self.locked(create)

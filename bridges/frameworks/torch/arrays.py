@@ -15,7 +15,7 @@ from torch.utils import dlpack as torch_dlpack
 from bridges.arrays import dlpack, dtypes, trees
 from bridges.arrays.devices import gpu_index, is_gpu
 from bridges.arrays.dtypes import DType
-from bridges.arrays.framework import Arrays, Pool
+from bridges.arrays.framework import LOAN, Arrays, Pool
 from bridges.arrays.memory import ALIGNMENT, HostArray, alias
 from bridges.arrays.origins import share_second_hand
 from bridges.arrays.parts import Parts, SparseParts
@@ -223,7 +223,12 @@ class TorchArrays(Arrays):
             try:
                 if base is None or (type(base) is _ndarray and base.base is None):
                     return _from_numpy(view)
-                shared: torch.Tensor = share_second_hand(view, self)
+                if type(base) is _Tensor and LOAN not in vars(base.untyped_storage()):
+                    # The memory is torch's own, so this view is the earliest loan.
+                    shared = _from_numpy(view)
+                    vars(shared.untyped_storage())[LOAN] = view
+                    return shared
+                shared = share_second_hand(view, self)
                 return shared
             except (TypeError, ValueError):  # An axis of length 1 has an odd stride.
                 pass

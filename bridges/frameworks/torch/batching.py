@@ -19,6 +19,7 @@ def run_batched(
     runner: Runner, call: Call, leaves: list[Any], tensors: Tensors
 ) -> tuple[list[Any], trees.Structure, Tensors]:
     """Return the output leaves, their structure and the new state, each array with the batch axis."""
+    assert call.batch is not None
     positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     mapped = {weight: tensor for weight, tensor in tensors.items() if weight in call.mapped}
     if call.mode.training:  # Each example updates statistics of its own.
@@ -40,7 +41,7 @@ def run_batched(
     arguments = (
         [leaves[position] for position in positions],
         list(mapped.values()),
-        torch.empty(call.batch or 0, 0),
+        torch.empty(call.batch, 0),
     )
     try:
         arrays, after = torch.func.vmap(one_example)(*arguments)

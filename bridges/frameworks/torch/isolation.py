@@ -24,7 +24,7 @@ _HOLDER, _IS_PARAMETER = attrgetter("holder"), attrgetter("is_parameter")
 class _Lent(nn.Parameter):
     """A parameter on the caller's memory. No version counter sees a write through `.data`, so that copies it."""
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         if not vars(self).get("is_copied"):
             self.data = self.detach().clone()

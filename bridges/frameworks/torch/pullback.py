@@ -1,6 +1,6 @@
 """torch's own backward pass, behind `Pullback`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, repeat
 from operator import attrgetter
 from typing import Any
@@ -30,6 +30,9 @@ class Writable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
+
+
+writable: Callable[[torch.Tensor], torch.Tensor] = Writable.apply
 
 
 class TorchPullback(Pullback):
@@ -139,7 +142,7 @@ class TorchPullback(Pullback):
 
     def _has_own_backward(self) -> bool:
         return any(
-            isinstance(node, BackwardCFunction) and node.name() != "WritableBackward"
+            node.name() != "WritableBackward" and isinstance(node, BackwardCFunction)
             for node in self._nodes()
         )
 
@@ -149,7 +152,8 @@ class TorchPullback(Pullback):
         return list({*found, *self.watched}.difference(chosen))
 
     def _nodes(self) -> Iterator[Any]:
-        pending, seen = [edge.node for edge in self.edges if edge], set()
+        pending: list[Any] = [edge.node for edge in self.edges if edge]
+        seen = set()
         while pending:
             node = pending.pop()
             if node is not None and node not in seen:

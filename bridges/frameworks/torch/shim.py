@@ -18,7 +18,7 @@ from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.batching import Runner, Tensors, run_batched
 from bridges.frameworks.torch.guests import ModuleGuest
 from bridges.frameworks.torch.isolation import Isolation, call_replica
-from bridges.frameworks.torch.pullback import TorchPullback, Writable
+from bridges.frameworks.torch.pullback import TorchPullback, writable
 from bridges.frameworks.torch.trials import try_out
 from bridges.frameworks.torch.weights import versions
 from bridges.models.calls import Call, Result
@@ -75,31 +75,24 @@ class PyTorchShim(Shim):
             if not isinstance(guest, ModuleGuest):
                 return self._execute_foreign(call)
             tree, training = guest.tree, call.mode.training
-            flags: tuple[bool, ...] | None = tuple(map(IS_TRAINING, tree.modules))
-            records = bool(call.tracked or call.weights)
-            is_as_it_is = (call.is_direct and not call.is_pinned) or (
-                flags[0] if training else not any(flags)
-            )
+            own = tuple(map(IS_TRAINING, tree.modules))
+            is_in_mode = (call.is_direct and not call.is_pinned) or (own[0] if training else not any(own))
             # Gradients must not reach the user's parameters from a pure call, or from a frozen stage.
-            needs_leaves = records and (
+            needs_leaves = bool(call.tracked or call.weights) and (
                 call.replayable or len(call.weights) < sum(map(_REQUIRES_GRAD, call.parameters))
             )
-            waking = _sleeping_rnns(guest, call) if guest.recurrent else ()
+            waking = _sleeping_rnns(guest, call) if guest.recurrent else []
             needs_replica = needs_leaves or call.values or call.is_trial or waking or call.batch is not None
-            if is_as_it_is and not needs_replica and not self.lock.is_run_in_place:
+            if is_in_mode and not needs_replica and not self.lock.is_run_in_place:
                 return self._run(call, guest.owner, None)
-            flags = (
-                None
-                if not tree.is_replicable
-                else flags
-                if is_as_it_is
-                else flags_off_the_model(tree, training, flags)
-            )
-            if flags is None or self.lock.is_run_in_place:
+            if self.lock.is_run_in_place or not tree.is_replicable:
                 return self._execute_in_place(guest, call, waking)
-            if not needs_replica and not any(tree.links):
-                return self._run(call, view_of(tree, flags), None)
-            return self._execute_replica(guest, call, flags, needs_leaves or call.is_trial, waking)
+            flags = own if is_in_mode else flags_off_the_model(tree, training, own)
+            if flags is None:
+                return self._execute_in_place(guest, call, waking)
+            if needs_replica or any(tree.links):
+                return self._execute_replica(guest, call, flags, needs_leaves or call.is_trial, waking)
+            return self._run(call, view_of(tree, flags), None)
         except RuntimeError as error:
             if self._differentiates or call.is_direct or not _came_from_autograd(error):
                 _explain(error)
@@ -108,7 +101,7 @@ class PyTorchShim(Shim):
             return None
 
     def _execute_replica(
-        self, guest: ModuleGuest, call: Call, flags: tuple[bool, ...], needs_leaves: bool, waking: Any
+        self, guest: ModuleGuest, call: Call, flags: tuple[bool, ...], needs_leaves: bool, waking: list[int]
     ) -> Result:
         def runner(inputs: Inputs, tensors: Tensors) -> tuple[Outputs, Tensors]:
             return call_replica(guest, call, inputs, flags, tensors, waking)
@@ -122,7 +115,7 @@ class PyTorchShim(Shim):
         is_abstract = not guest.is_stock or "Loss" in guest.name
         return try_out(work, guest.owner, guest.tree.modules, is_abstract)
 
-    def _execute_in_place(self, guest: ModuleGuest, call: Call, waking: Any) -> Result | None:
+    def _execute_in_place(self, guest: ModuleGuest, call: Call, waking: list[int]) -> Result | None:
         def switch() -> Callable[[], object]:
             with ExitStack() as undo:
                 if call.is_pinned or not call.is_direct:
@@ -184,7 +177,7 @@ class PyTorchShim(Shim):
             x = leaves[index]
             if index in call.tracked or (isinstance(x, torch.Tensor) and x.is_floating_point()):
                 x = (x.clone() if x.is_inference() else x.detach()).requires_grad_()
-                leaves[index] = Writable.apply(x) if call.writes else x
+                leaves[index] = writable(x) if call.writes else x
                 sources += [x] if index in call.tracked else []
         parameters = list(map(_HOLDER, call.parameters))
         if runner is None:
