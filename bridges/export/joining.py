@@ -106,10 +106,11 @@ class JoinedGraph:
         placeholders, results = self._copy_in(stage)
         count = len(stage.call.output_positions)
         taken, given = iter(results[count:]), list(inputs)
-        for recordings in stage.hosted:
+        for model, weights, recordings in stage.hosted:
             last = recordings[-1]
             arguments = [self._cast(next(taken), last.arrays[index].dtype) for index in last.inputs]
-            given += self._add_model(recordings, arguments)
+            with model.use_params(weights):
+                given += self._add_model(recordings, arguments)
         sizes: dict[int | str, tuple[ir.Value, int]] = {}
         for index, (argument, value) in enumerate(zip(stage.arguments, given)):
             for axis, size in enumerate(argument.shape):

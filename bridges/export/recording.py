@@ -9,8 +9,9 @@ from bridges.arrays import trees
 from bridges.arrays.dtypes import DType
 from bridges.arrays.memory import HostArray
 from bridges.arrays.registry import arrays_of, framework_named
-from bridges.autodiff.values import Value, as_value, to_host
+from bridges.autodiff.values import Masked, Value, as_value, to_host
 from bridges.errors import ExportError
+from bridges.hosts.steps import with_masks_attached
 from bridges.models.calls import Call
 from bridges.models.guest import Inputs
 from bridges.models.model import Args, Kwargs, Model
@@ -61,8 +62,15 @@ class Recording:
         result: The leaves of the result, with its arrays as `Value`s.
     """
 
-    def __init__(self, model: Model, args: Args, kwargs: Kwargs, path: str = "") -> None:
-        """`path` goes before the names of the model's stages in errors."""
+    def __init__(
+        self, model: Model, args: Args, kwargs: Kwargs, path: str = "", has_masks: bool = False
+    ) -> None:
+        """Run the model.
+
+        Args:
+            path: What goes before the names of the model's stages in errors.
+            has_masks: Whether masks are part of the arguments and of the result, as `Masked` pairs.
+        """
         self.path = path
         self.arrays: list[HostArray] = []
         self.steps: list[Step] = []
@@ -70,9 +78,12 @@ class Recording:
         given = trees.map_leaves(as_value, Inputs(args, kwargs))
         leaves = trees.flatten(given)[0]
         self.inputs, self.input_positions = self._add(leaves), array_positions(leaves)
+        if has_masks:
+            given = with_masks_attached(given)
         # The pass runs on a copy of the state, so that the model stays as it is.
         done = model.plan(Signature(training=False, state=()))((), (), None, *given[:2], observer=self)
-        self.result, self.structure = done.outputs, done.structure
+        paired = [Masked(y, y.mask) if has_masks and type(y) is Value and y.mask else y for y in done.outputs]
+        self.result, self.structure = trees.flatten(done.structure.unflatten(paired))
         self.outputs = self._find(f"the output of {path}{model.name}", self.result)
         self._indices.clear()
 

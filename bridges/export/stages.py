@@ -6,7 +6,7 @@ becomes a further input. Joining puts the hosted model's own graph in between.
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ from bridges.hosts.exporting import standing_in
 from bridges.models.guest import Inputs
 from bridges.models.model import Args, Kwargs, Model
 
+_OWN: Mapping[str, Array] = {}
+
 
 class Sample(NamedTuple):
     """What a graph takes in one of the passes, and what it must give."""
@@ -33,11 +35,18 @@ class Sample(NamedTuple):
     outputs: list[HostArray]
 
 
+class HostedCall(NamedTuple):
+    """A call of a hosted model inside a stage, with the weights that the host gave it and its recorded passes."""
+
+    model: Model
+    weights: Mapping[str, Array]
+    recordings: list[Recording]
+
+
 class StageGraph:
     """The graph of one stage.
 
     Attributes:
-        hosted: For each call of a hosted model, its recording in each pass.
         samples: One for each pass. The arrays of hosted models follow the stage's own.
         arguments: The inputs of `model`, in the order of a sample's.
     """
@@ -67,7 +76,7 @@ class StageGraph:
         return value.to(self.call.shim.arrays, self.call.call.device)
 
     def _whole_sample(self, own: Sample, index: int) -> Sample:
-        recordings = [passes[index] for passes in self.hosted]
+        recordings = [hosted.recordings[index] for hosted in self.hosted]
         narrowed = self.call.shim.arrays.narrowed
         returned = [each.arrays[i] for each in recordings for i in each.outputs]
         return Sample(
@@ -86,30 +95,38 @@ class StageGraph:
         leaves = self._exporter.call_guest(self.call.shim, call)
         return [leaves[position] for position in self.call.output_positions]
 
-    def _record_hosted(self, samples: list[Sample]) -> list[list[Recording]]:
-        passes = [self._record_hosted_calls(samples[0])]
-        if passes[0]:
-            passes += map(self._record_hosted_calls, samples[1:])
-        if len(set(map(len, passes))) > 1:
-            raise self._hosted_in_control_flow()
-        return [list(recordings) for recordings in zip(*passes)]
-
-    def _record_hosted_calls(self, sample: Sample) -> list[Recording]:
-        """Run the stage eagerly, since a compiled call does not show the hosted models inside it."""
-        recordings: list[Recording] = []
-
-        def record(model: Model, args: Args, kwargs: Kwargs) -> Any:
-            leaves = trees.flatten((args, kwargs))[0]
-            if any(arrays_of(leaf) and type(as_value(leaf)) is not Value for leaf in leaves):
+    def _record_hosted(self, samples: list[Sample]) -> list[HostedCall]:
+        calls = self._find_hosted(samples[0])
+        for sample in samples[1:] if calls else ():
+            again = self._find_hosted(sample)
+            if [call.model for call in again] != [call.model for call in calls]:
                 raise self._hosted_in_control_flow()
-            with standing_in(None):
-                recording = Recording(model, args, kwargs, f"{self.label} > ")
-            recordings.append(recording)
+            for call, repeated in zip(calls, again):
+                call.recordings.extend(repeated.recordings)
+        return calls
+
+    def _find_hosted(self, sample: Sample) -> list[HostedCall]:
+        """Run the stage eagerly, since a compiled call does not show the hosted models inside it."""
+        calls: list[HostedCall] = []
+
+        def record(
+            model: Model,
+            args: Args,
+            kwargs: Kwargs,
+            *,
+            has_masks: bool = False,
+            weights: Mapping[str, Array] = _OWN,
+        ) -> Any:
+            if _has_symbolic((args, kwargs, weights)):
+                raise self._hosted_in_control_flow()
+            with standing_in(None), model.use_params(weights):
+                recording = Recording(model, args, kwargs, f"{self.label} > ", has_masks)
+            calls.append(HostedCall(model, weights, [recording]))
             return _result(recording, (self._native(recording.arrays[index]) for index in recording.outputs))
 
         with standing_in(record):
             self._call_guest(list(map(self._native, sample.inputs, self.call.input_dtypes)))
-        return recordings
+        return calls
 
     def _cut_open(self, arrays: Sequence[Array]) -> list[Array]:
         """Call the stage on symbolic arrays, of which the last stand for the results of hosted models."""
@@ -117,13 +134,22 @@ class StageGraph:
         returned, hosted = iter(arrays[count:]), iter(self.hosted)
         taken: list[Array] = []
 
-        def stand_in(model: Model, args: Args, kwargs: Kwargs) -> Any:
-            passes = next(hosted, None)
-            if passes is None:
+        def stand_in(
+            model: Model,
+            args: Args,
+            kwargs: Kwargs,
+            *,
+            has_masks: bool = False,
+            weights: Mapping[str, Array] = _OWN,
+        ) -> Any:
+            call = next(hosted, None)
+            if call is None or call.model is not model:
                 raise self._hosted_in_control_flow()
+            if _has_symbolic(weights):
+                raise ExportError(f"it computes the weights of {model.name}, which must be constants")
             leaves = trees.flatten(Inputs(args, kwargs))[0]
-            taken.extend(leaves[position] for position in passes[-1].input_positions)
-            return _result(passes[-1], returned)
+            taken.extend(leaves[position] for position in call.recordings[-1].input_positions)
+            return _result(call.recordings[-1], returned)
 
         with standing_in(stand_in):
             outputs = self._call_guest(arrays[:count])
@@ -136,6 +162,10 @@ class StageGraph:
             f"stage {self.label} calls a hosted model inside a loop, a branch or a compiled function of its own. "
             "Call the hosted model outside it"
         )
+
+
+def _has_symbolic(tree: Any) -> bool:
+    return any(arrays_of(leaf) and type(as_value(leaf)) is not Value for leaf in trees.flatten(tree)[0])
 
 
 def _replaced(leaves: Sequence[Any], positions: Sequence[int], arrays: Iterator[Array]) -> list[Any]:

@@ -1,13 +1,30 @@
 """Lets `bridges.export` stand in for the hosted models inside a stage that it exports."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
+from bridges.arrays.framework import Array
 from bridges.models.model import Args, Kwargs, Model
 
-StandIn = Callable[[Model, Args, Kwargs], Any]
+
+class StandIn(Protocol):
+    def __call__(
+        self,
+        model: Model,
+        args: Args,
+        kwargs: Kwargs,
+        *,
+        has_masks: bool = ...,
+        weights: Mapping[str, Array] = ...,
+    ) -> Any:
+        """Return the outputs of a hosted model, in the host's framework.
+
+        Args:
+            has_masks: Whether arrays that have a mask come and go as `Masked` pairs.
+            weights: The values that the host gives the model in place of its own.
+        """
 
 
 class _Export(threading.local):
