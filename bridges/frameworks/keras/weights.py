@@ -23,7 +23,11 @@ def find_weights(found: Mapping[str, Any]) -> dict[str, Weight]:
     layers = [part for part in parts if isinstance(part, keras.Layer)]
     parameters = {id(v) for layer in layers for v in internals.own_parameters(layer)}
     generators = {id(part.state) for part in parts if isinstance(part, keras.random.SeedGenerator)}
-    metrics = {id(v) for part in parts if isinstance(part, keras.Metric) for v in part.variables}
+    # Keras's own metrics are parts only on JAX, and a checkpoint must be the same on every backend.
+    stock = (
+        part for part in parts if isinstance(part, keras.Metric) and part.__module__.startswith("keras.")
+    )
+    metrics = {id(v) for metric in stock for v in metric.variables}
     # Only a layer with a `weights` of its own can list a variable that is in none of its attributes.
     listed = (v for layer in layers if type(layer).weights is not keras.Layer.weights for v in layer.weights)
     backend = framework_named(keras.backend.backend()).load("weights")
