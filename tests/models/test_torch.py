@@ -4,7 +4,7 @@ import pytest
 import bridges as br
 from bridges.testing import assert_trees_close
 from tests.guests import data, torch_module
-from tests.native import need
+from tests.native import need, run_python
 
 torch = need("torch")
 nn = torch.nn
@@ -257,3 +257,22 @@ def test_a_recurrent_layer_in_eval_mode_has_a_gradient(device, monkeypatch):
         (found, _), backward = model.to(device).forward(X)
         assert_trees_close((found, backward((DY, None))), expected)
     assert (lstm.training, lstm.dropout) == (False, 0.5)
+
+
+def test_a_wrapped_ddp_module_averages_over_its_processes(tmp_path):
+    code = f"""
+        import os, torch, torch.distributed as dist, bridges as br
+        child = os.fork()
+        rank = int(child == 0)
+        dist.init_process_group("gloo", init_method={(tmp_path / "store").as_uri()!r}, rank=rank, world_size=2)
+        net = torch.nn.Linear(2, 1)
+        model = br.wrap(torch.nn.parallel.DistributedDataParallel(net))
+        for inputs in (True, False):
+            model.zero_grad()
+            y, backward = model.forward(torch.full((1, 2), rank + 1.0))
+            backward(torch.ones_like(y), inputs=inputs)
+            assert net.weight.grad.tolist() == [[1.5, 1.5]], net.weight.grad
+        dist.barrier()
+        os._exit(os.waitpid(child, 0)[1] and 1 if child else 0)
+    """
+    run_python(code, env={"GLOO_SOCKET_IFNAME": "lo"})
