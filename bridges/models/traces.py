@@ -14,7 +14,7 @@ from bridges.arrays.memory import HostArray
 from bridges.arrays.registry import arrays_of
 from bridges.models.calls import Call
 from bridges.models.tracing.places import PLAIN
-from bridges.models.tracing.watcher import NeedsEager, Promise, Watcher, stop_enclosing_trace
+from bridges.models.tracing.watcher import NeedsEager, Promise, Watcher
 from bridges.models.watched import WatchedGuest
 
 FREE_TRACES = 12  # This many are made at first sight.
@@ -81,7 +81,6 @@ class TraceCache(Generic[_Trace]):
 
         `make` builds a missing trace. It does all its tracing, then and later, through the watcher's `run`.
         """
-        stop_enclosing_trace()
         if key is None:
             self.eager_reason = "one of its arguments is an object that can change unseen"
             return None

@@ -89,6 +89,7 @@ class JaxShim(Shim):
         self._updating = threading.RLock()
 
     def execute(self, call: Call) -> Result | None:
+        stop_enclosing_trace()
         weights = self._weights
         if weights.named is not self.guest.known_weights:
             weights = self._weights = _Weights(self.guest.known_weights)
@@ -111,7 +112,7 @@ class JaxShim(Shim):
     def _execute(self, call: Call, weights: _Weights, positions: list[int]) -> Result:
         inputs = list(map(call.leaves.__getitem__, positions))
         if _has_tracers(inputs) or _has_tracers(call.values.values()):
-            stop_enclosing_trace()  # A host's transformation sees the guest itself, and nothing is cached.
+            # A host's transformation sees the guest itself, and nothing is cached.
             return self._run(
                 EagerProgram(self.guest, weights.all, call, positions).forward, call, weights, inputs
             )
@@ -173,7 +174,7 @@ class JaxShim(Shim):
     def _forward_for(self, traced: TracedProgram, inputs: list[Array]) -> CompiledForward:
         key, compiled = (traced, *map(_SHAPE, inputs)), self._compiled
         with self.traces.lock:
-            forward = compiled[key] = compiled.pop(key, None) or CompiledForward(traced)
+            forward = compiled[key] = compiled.pop(key) if key in compiled else CompiledForward(traced)
             if len(compiled) > MAX_SHAPES:
                 del compiled[next(iter(compiled))]
         return forward

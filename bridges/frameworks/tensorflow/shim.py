@@ -20,6 +20,7 @@ from bridges.models.calls import Call, CannotBatch, Result
 from bridges.models.guest import Guest, owner_of
 from bridges.models.shim import Shim
 from bridges.models.traces import same_results
+from bridges.models.tracing.watcher import stop_enclosing_trace
 
 
 class TensorFlowShim(Shim):
@@ -51,6 +52,7 @@ class TensorFlowShim(Shim):
         """A variable cannot leave its device. The computation moves, and reads it from there."""
 
     def execute(self, call: Call) -> Result | None:
+        stop_enclosing_trace()
         if call.is_direct:
             return direct.run(self.guest, call)
         if not gpu_count():
