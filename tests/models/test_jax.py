@@ -348,3 +348,15 @@ def test_a_closure_over_shared_memory_sees_a_write_to_it():
     y, backward = model.forward(X)
     assert_trees_close((y, backward(X)), (3 * X, 3 * X))
     assert model.traces.count == 1
+
+
+@pytest.mark.parametrize("compile", [None, False])
+def test_a_step_reuses_no_gradient_that_someone_else_holds(compile):
+    model = br.wrap(lambda p, x: x + p[0] + p[1], framework="jax", params=[X, X], compile=compile)
+    optimizer, dy = br.SGD(model, lr=1.0), jax.numpy.ones(X.shape)
+    held = []
+    for look in (model.gradients, lambda: model.copy().gradients(), dict):
+        model.forward(X)[1](dy)
+        held += [jax.device_put(gradient) for gradient in look().values()]
+        optimizer.step()
+    assert_trees_close((held, dy, model.params), ([np.ones_like(X)] * 4, np.ones_like(X), [X - 3] * 2))

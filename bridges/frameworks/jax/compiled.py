@@ -30,11 +30,12 @@ class TracedProgram:
     """A program and the watcher that says for how long its traces are right.
 
     Attributes:
+        differentiated: The weights that get a gradient.
         updates_weights: Whether any of its traces gives new values to weights.
     """
 
     def __init__(self, program: Program, call: Call, watcher: Watcher | Promise) -> None:
-        self.program, self.watcher = program, watcher
+        self.program, self.watcher, self.differentiated = program, watcher, call.weights
         self.updates_weights = False
         # JAX takes options only for the outermost `jit`.
         self._options = GPU_OPTIONS if call.device.startswith("cuda") and not call.is_direct else None
@@ -94,7 +95,10 @@ class CompiledForward:
         primals = primals + (self._find_captured(primals) if self._captured is None else self._captured)
         arrays, state, number, residuals = self._compiled(primals)
         layout, linearization = self._found[number]
-        pullback = None if linearization is None else ResidualPullback(linearization, primals, residuals)
+        weights = self.traced.differentiated
+        pullback = (
+            None if linearization is None else ResidualPullback(linearization, primals, residuals, weights)
+        )
         return arrays, state, layout, pullback, not layout.has_constant_arrays and are_new(arrays, primals)
 
     def _find_captured(self, primals: list[Array]) -> list[Array]:

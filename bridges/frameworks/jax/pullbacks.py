@@ -1,6 +1,7 @@
 """The backward passes of a JAX guest, to any order."""
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import compress, repeat
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from bridges.arrays.framework import Array
 from bridges.autodiff.tape import Flags, Gradients, Pullback
+from bridges.autodiff.weights import Weight
 from bridges.frameworks.jax.arrays import ARRAYS
 
 # It takes a function and the options of `jax.jit`. For an eager call it gives the function back.
@@ -125,9 +127,15 @@ def is_inexact(x: Any) -> bool:
 class ResidualPullback(RecomputingPullback):
     """Gets the first derivative from what the forward pass has left."""
 
-    def __init__(self, linearization: Linearization, primals: list[Array], residuals: list[Array]) -> None:
+    def __init__(
+        self,
+        linearization: Linearization,
+        primals: list[Array],
+        residuals: list[Array],
+        weights: Sequence[Weight] = (),
+    ) -> None:
         super().__init__(linearization.again, primals)
-        self.linearization, self.residuals = linearization, residuals
+        self.linearization, self.residuals, self.weights = linearization, residuals, weights
 
     def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
         linearization, given = self.linearization, _given(cotangents)
@@ -142,6 +150,13 @@ class ResidualPullback(RecomputingPullback):
             if not any(jnp.isnan(gradient).any() for gradient in gradients if gradient is not None):
                 return gradients
         return super().__call__(cotangents, wanted, retain)
+
+    def store(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
+        gradients = self(cotangents, wanted, retain)
+        found = gradients[len(gradients) - len(self.weights) :]
+        if self.gave_new and all(_given(found)):
+            list(map(setattr, self.weights, repeat("private_gradient"), map(weakref.ref, found)))
+        return gradients
 
     def _pull(self, cotangents: list[Array], wanted: Sequence[bool]) -> Gradients:
         linearization, held = self.linearization, self.primals + self.residuals

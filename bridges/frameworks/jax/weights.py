@@ -39,10 +39,17 @@ class JaxWeight(Weight):
 
     Attributes:
         stored: Returns the array as the model has it. Unlike `read`, it leaves a random key as it is.
+        private_gradient: Returns the gradient if a compiled pass made it for this weight alone, and nobody
+            has asked for it since. A step may then reuse its memory.
     """
 
     arrays = ARRAYS
     stored: Callable[[], Array]
+    private_gradient: Callable[[], object] = staticmethod(tuple)
+
+    def dense_gradient(self) -> Array:
+        self.private_gradient = tuple
+        return self.gradient
 
     def connect(self, get: Callable[[], Array], put: Callable[[Array], None]) -> None:
         self.stored, self._put = get, put
@@ -81,7 +88,7 @@ class Leaf(JaxWeight):
 
     def clone(self) -> "Leaf":
         twin = Leaf(self.stored(), self.is_parameter, self.is_seed)
-        twin.gradient = self.gradient
+        twin.gradient = self.dense_gradient()
         return twin
 
 
