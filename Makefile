@@ -42,13 +42,13 @@ newest:
 # wrap-torch2jax compiles C++ on first use, with the ninja in .venv.
 bench: $(READY)
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/requirements.txt
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks --chart docs/speed.png
-	$(BIN)/python -m benchmarks.memory
+	mkdir -p build && rm -f build/benchmarks.md
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks --markdown build/benchmarks.md --chart docs/speed.png
+	$(BIN)/python -m benchmarks.memory --markdown build/benchmarks.md
 
-# Runs in the current environment, with whichever GPU builds of the frameworks it has.
+# Runs in the current environment, with whichever GPU builds of the frameworks it has. See docs/gpu.md.
 cuda:
-	BRIDGES_SKIP_MISSING=1 $(PYTHON) -m pytest -q -n 8 -m cuda
-	$(PYTHON) -m benchmarks.cuda
+	$(PYTHON) -m benchmarks.cuda --only "$(ONLY)" $(if $(DRY),--dry-run) $(if $(REPORT),--report "$(REPORT)")
 
 # --no-deps: the list is complete, and tf_keras would pull in full TensorFlow over tensorflow-cpu.
 # Only a CUDA build of torch needs more, and gets it from the second install.

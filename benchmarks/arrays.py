@@ -107,8 +107,9 @@ def cases():
             yield case(f"{kind}, {size}x{size}", "its own copy", ours, theirs, lambda source=source: source)
 
 
-def summarize(timings):
-    return [
-        geometric_mean([timing for timing in timings if timing.against == peer], "geometric mean", target)
-        for peer, target in (("from_dlpack", 2), ("Thinc", 8))
-    ]
+def summarize(every_case, timings):
+    """Yield the geometric mean against each peer whose rows have all run."""
+    for peer, target in (("from_dlpack", 2), ("Thinc", 8)):
+        timed = [timing for timing in timings if timing.against == peer]
+        if len(timed) == sum(case.against == peer for case in every_case):
+            yield geometric_mean(timed, "geometric mean", target)

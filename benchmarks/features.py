@@ -1,6 +1,7 @@
-"""Inference, combinators, optimizers, `fit` and checkpoints, beside the same work in one framework."""
+"""Inference, combinators, optimizers, `fit`, checkpoints and pickles, beside the same work in one framework."""
 
 import os
+import pickle
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch.nn.utils import rnn
 
 import bridges as br
 from benchmarks import networks
+from benchmarks.hosts import GUESTS
 from benchmarks.measure import Case
 from benchmarks.networks import batch, keras_mlp, normal, torch_mlp
 from benchmarks.peers import thinc_wrap
@@ -24,10 +26,8 @@ FOLDER = tempfile.TemporaryDirectory()
 
 
 def inference():
-    models = {size: (partial(torch_mlp, size), batch(size)) for size in ("small", "large")}
-    models["convnet"] = networks.torch_convnet, normal(32, 3, 32, 32)
-    models["transformer"] = networks.torch_transformer, normal(8, 64, 128)
-    for name, (make, x) in models.items():
+    for name in ("small", "large"):
+        make, x = partial(torch_mlp, name), batch(name)
         ours = partial(lambda make, x: partial(br.wrap(make().eval()), x), make, x)
         native = partial(lambda make, x: partial(torch.no_grad(make().eval()), torch.tensor(x)), make, x)
         yield Case(f"torch inference, {name}", "native", ours, native)
@@ -133,23 +133,29 @@ def padded_case(count):
     return Case(f"with_padded LSTM, {count} sequences", "native", ours, native)
 
 
-def optimizers():
+def optimizer_case(name, **options):
     x = batch("medium")
-    for name, options in (("SGD", {"momentum": 0.9}), ("AdamW", {}), ("Adam", {"amsgrad": True})):
-        yield Case(
-            " ".join([name, *options]) + ", medium",
-            "native",
-            partial(wrapped_step, torch_mlp("medium"), x, getattr(br, name), **options),
-            partial(torch_step, torch_mlp("medium"), torch.tensor(x), getattr(torch.optim, name), **options),
-        )
-    for option, value in (("max_grad_norm", 1e-3), ("average_decay", 0.99)):
-        for guest, make in (
-            ("torch", torch_mlp),
-            ("Keras", partial(keras_mlp, keras=keras)),
-            ("JAX", networks.wrapped_jax_mlp),
-        ):
-            sides = (partial(wrapped_step, make("medium"), x, **options) for options in ({option: value}, {}))
-            yield Case(f"{guest} with {option}, medium", "ours, without", *sides)
+    return Case(
+        " ".join([name, *options]) + ", medium",
+        "native",
+        lambda: wrapped_step(torch_mlp("medium"), x, getattr(br, name), **options),
+        lambda: torch_step(torch_mlp("medium"), torch.tensor(x), getattr(torch.optim, name), **options),
+    )
+
+
+def optimizer_option_case(guest, **options):
+    def step(**options):
+        return wrapped_step(GUESTS[guest]("medium"), batch("medium"), **options)
+
+    return Case(f"{guest} with {', '.join(options)}, medium", "ours, without", partial(step, **options), step)
+
+
+def optimizers():
+    yield optimizer_case("SGD", momentum=0.9)
+    yield optimizer_case("AdamW")
+    yield optimizer_case("Adam", amsgrad=True)
+    yield from (optimizer_option_case(guest, max_grad_norm=1e-3) for guest in GUESTS)
+    yield from (optimizer_option_case(guest, average_decay=0.99) for guest in GUESTS)
 
 
 def fit_case(size):
@@ -167,6 +173,7 @@ def fit_case(size):
         "all Keras",
         lambda: fitting(br.as_keras(torch_mlp(size))),
         lambda: fitting(keras_mlp(size, keras)),
+        target=0.95 if size == "medium" else None,
     )
 
 
@@ -195,11 +202,35 @@ def checkpoint_case(size):
     )
 
 
+def pickle_case(guest, size):
+    """Each side gives the first weight of its copy. A JAX function's own pickle is that of its parameters."""
+    make, first_weight = {
+        "torch": (torch_mlp, lambda module: module[0].weight.detach()),
+        "Keras": (GUESTS["Keras"], lambda model: model.weights[0].value),
+        "JAX": (networks.jax_params, lambda params: params[0][0]),
+    }[guest]
+
+    def round_trip(model, first_weight):
+        return lambda: first_weight(pickle.loads(pickle.dumps(model, pickle.HIGHEST_PROTOCOL)))
+
+    return Case(
+        f"pickle and unpickle, {guest}, {size}",
+        "native",
+        lambda: round_trip(
+            br.wrap(GUESTS[guest](size)), lambda model: next(iter(model.parameters().values()))
+        ),
+        lambda: round_trip(make(size), first_weight),
+    )
+
+
 def cases():
     yield from inference()
-    yield from (combinator_case(name, size) for name in COMBINATORS for size in ("small", "large"))
+    yield from (combinator_case(name, "small") for name in COMBINATORS)
+    yield from (combinator_case(name, "large") for name in ("chain", "concatenate"))
     yield from map(long_chain_case, (10, 100))
     yield from map(padded_case, (32, 320))
     yield from optimizers()
     yield from map(fit_case, networks.USUAL)
-    yield from map(checkpoint_case, ("small", "large", "deep"))
+    yield checkpoint_case("small")
+    yield from (checkpoint_case(size)._replace(target=1) for size in ("large", "deep"))
+    yield from (pickle_case(guest, size) for guest in GUESTS for size in ("small", "large"))

@@ -9,11 +9,23 @@ import torch
 import bridges as br
 from benchmarks import peers
 from benchmarks.measure import Case
-from benchmarks.networks import USUAL, batch, jax_mlp, jax_params, keras_mlp, torch_mlp, wrapped_jax_mlp
+from benchmarks.networks import (
+    SIZES,
+    USUAL,
+    batch,
+    jax_mlp,
+    jax_params,
+    keras_mlp,
+    torch_mlp,
+    wrapped_jax_mlp,
+)
 from benchmarks.steps import jax_gradients, torch_gradients
 from benchmarks.tensorflow_steps import keras_gradients
+from benchmarks.torch_in_jax_peer import torch_in_jax
 
 CLOSE_TO_NATIVE = 1 / 1.1
+# Keras on TensorFlow and JAX cannot share their parameters with a guest.
+HOST_COPIES = dict.fromkeys(["Keras", "JAX"], 4 * SIZES["large"][1] ** 2 * SIZES["large"][2])
 
 
 def in_jax(model, x):
@@ -72,7 +84,7 @@ PEERS = [
         "torch",
         "JAX",
         "wrap-torch2jax",
-        lambda size, x: jax_gradients(*peers.torch_in_jax(torch_mlp(size), x), x),
+        lambda size, x: jax_gradients(*torch_in_jax(torch_mlp(size), x), x),
         {"small": 2, "medium": 1.5},
     ),
 ]
@@ -102,7 +114,8 @@ def cases():
         for host in (host for host in HOSTS if host != guest):
             for size, target in (("small", None), ("large", CLOSE_TO_NATIVE)):
                 sides = partial(hosted, guest, host, size), partial(native, size, batch(size))
-                yield Case(f"{guest} in {host}, {size}", "native", *sides, target, weighed=bool(target))
+                memory = {"weighed": bool(target), "host_copy": HOST_COPIES.get(host, 0)}
+                yield Case(f"{guest} in {host}, {size}", "native", *sides, target, **memory)
     yield Case(
         "mixed chain, large", "native", mixed_chain, stages_one_by_one, CLOSE_TO_NATIVE, 0.2, weighed=True
     )

@@ -9,11 +9,16 @@ from typing import NamedTuple
 from bridges.testing import assert_trees_close
 
 Work = Callable[[], object]
-ROUNDS = 11
+# A row with a target gets more rounds. A slow row ends early, but not before it has quartiles.
+ROUNDS, ROUNDS_WITH_TARGET, FEWEST_ROUNDS = 5, 11, 3
+ROW_SECONDS = 4
 
 
 class Case(NamedTuple):
-    """`ours` and `theirs` set the work up and return it. The first results of the two must be equal."""
+    """One row. `ours` and `theirs` set the work up and return it, so a row costs nothing until it runs.
+
+    The first results of the two must be equal.
+    """
 
     work: str
     against: str
@@ -23,6 +28,12 @@ class Case(NamedTuple):
     seconds: float = 0.1  # of each side in each round
     tolerance: float = 1e-3
     weighed: bool = False  # whether peak memory is compared too
+    host_copy: int = 0  # the bytes of parameters that the host must hold a second time
+    needs: tuple[str, ...] = ()  # the modules without which the GPU benchmark skips the row
+
+    @property
+    def name(self) -> str:
+        return f"{self.work} / {self.against}"
 
 
 class Timing(NamedTuple):
@@ -34,17 +45,28 @@ class Timing(NamedTuple):
     seconds: tuple[float, float] | None = None  # ours and theirs
 
 
-def time_case(case: Case) -> Timing:
+def check_case(case: Case) -> tuple[Work, Work]:
+    """Set both sides up, check that they agree, and return them."""
     sides = case.ours(), case.theirs()
     assert_trees_close(*(work() for work in sides), rtol=case.tolerance, atol=case.tolerance)
+    return sides
+
+
+def time_case(case: Case) -> Timing:
+    sides = check_case(case)
     counts = [_calls_within(case.seconds, work) for work in sides]
     gc.collect()
-    rounds = [[_mean_seconds(work, count) for work, count in zip(sides, counts)] for _ in range(ROUNDS)]
+    rounds, end = [], time.perf_counter() + ROW_SECONDS
+    for _ in range(ROUNDS_WITH_TARGET if case.target else ROUNDS):
+        rounds.append([_mean_seconds(work, count) for work, count in zip(sides, counts)])
+        if len(rounds) >= FEWEST_ROUNDS and time.perf_counter() > end:
+            break
     return summarize_rounds(case, rounds)
 
 
 def summarize_rounds(case: Case, rounds: list[list[float]]) -> Timing:
-    low, median, high = statistics.quantiles([theirs / ours for ours, theirs in rounds], n=4)
+    ratios = [theirs / ours for ours, theirs in rounds]
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
     ours, theirs = map(statistics.median, zip(*rounds))
     return Timing(case.work, case.against, case.target, median, (low, high), (ours, theirs))
 
@@ -54,7 +76,8 @@ def geometric_mean(timings: list[Timing], work: str, target: float) -> Timing:
 
 
 def _calls_within(seconds: float, work: Work) -> int:
-    work()
+    if _mean_seconds(work, 1) > 1:  # Work this slow gains nothing from more warming up.
+        return 1
     count = 1
     while (each := _mean_seconds(work, count)) * count < seconds / 4:
         count *= 4

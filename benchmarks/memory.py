@@ -1,11 +1,13 @@
 """Peak memory of the large models: `python -m benchmarks.memory`. It needs Linux and glibc."""
 
+import argparse
 import ctypes
 import gc
 import re
 from pathlib import Path
 
 from benchmarks import hosts, training
+from benchmarks.report import append_markdown
 from bridges.text import format_bytes, format_table
 
 LIBC = ctypes.CDLL("libc.so.6")
@@ -39,10 +41,19 @@ def peak_bytes(set_up):
 
 def row(case):
     ours, theirs = peak_bytes(case.ours), peak_bytes(case.theirs)
-    return case.work, case.against, format_bytes(ours), format_bytes(theirs), f"{ours / theirs:.2f}x"
+    limit = 1.1 + case.host_copy / theirs
+    verdict = f"at most {limit:.2f}x {'met' if ours / theirs <= limit else 'MISSED'}"
+    return case.work, case.against, format_bytes(ours), format_bytes(theirs), f"{ours / theirs:.2f}x", verdict
 
 
 if __name__ == "__main__":
-    LIBC.mallopt(M_MMAP_THRESHOLD, 2**16)  # freed arrays go back at once, which would distort timings
-    rows = [row(case) for suite in (training, hosts) for case in suite.cases() if case.weighed]
-    print(format_table(("peak memory", "against", "ours", "theirs", "ratio"), rows))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.memory")
+    parser.add_argument("--only", default="", help="a regular expression that picks rows by 'work / against'")
+    parser.add_argument("--markdown", type=Path, help="append the table to this file")
+    options = parser.parse_args()
+    LIBC.mallopt(M_MMAP_THRESHOLD, 2**16)  # Freed arrays go back at once, which would distort timings.
+    cases = [case for suite in (training, hosts) for case in suite.cases() if case.weighed]
+    header = "peak memory", "against", "ours", "theirs", "ratio", "target"
+    rows = [row(case) for case in cases if re.search(options.only, case.name)]
+    print(format_table(header, rows))
+    append_markdown(options.markdown, header, rows)

@@ -7,12 +7,11 @@ from torch import nn
 
 import bridges as br
 
-# Tanh MLPs, as batch x width x layers. The last two are ten times the usual batch and depth.
+# Tanh MLPs, as batch x width x layers. The last has ten times the usual depth.
 SIZES = {
     "small": (32, 64, 3),
     "medium": (64, 256, 12),
     "large": (256, 1024, 3),
-    "tall": (2560, 1024, 3),
     "deep": (64, 256, 120),
 }
 USUAL = ("small", "medium", "large")

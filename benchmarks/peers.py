@@ -8,7 +8,6 @@ import tensorflow as tf
 import thinc.api
 import torch
 from torch_jax_interop import WrappedJaxFunction
-from wrap_torch2jax import torch2jax
 
 import bridges as br
 
@@ -36,12 +35,15 @@ def thinc_wrap(raw):
 
 def thinc_step(model, x):
     optimizer = thinc.api.Adam(1e-5, grad_clip=0, use_averages=False)
-    dy = br.empty(model.predict(x).shape)  # its TensorFlow wrapper aborts on arrays that are not aligned
+    # Thinc's TensorFlow wrapper aborts on arrays that are not aligned, so its `dy` goes through one that is.
+    is_tensorflow = isinstance(model.shims[0], thinc.api.TensorFlowShim)
+    aligned = br.empty(model.predict(x).shape)
 
     def step():
         y, backward = model.begin_update(x)
-        dy[...] = y
-        backward(dy)
+        if is_tensorflow:
+            aligned[...] = y
+        backward(aligned if is_tensorflow else y)
         model.finish_update(optimizer)
         return y
 
@@ -70,10 +72,3 @@ def keras_in_torch_by_hand(model):
 
 def jax_in_torch(function, params):
     return WrappedJaxFunction(jax.jit(function), params)
-
-
-def torch_in_jax(module, x):
-    """A function of the parameters and the input, and the parameters."""
-    params = {name: parameter.detach() for name, parameter in module.named_parameters()}
-    function = torch2jax(functools.partial(torch.func.functional_call, module), params, torch.tensor(x))
-    return function, br.to_jax(params, copy=True)

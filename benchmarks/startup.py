@@ -1,13 +1,13 @@
 """The import, and the first training step of a model. Each is timed in a new process."""
 
-import os
+import compileall
 import subprocess
 import sys
-import tempfile
 
+import bridges
 from benchmarks.measure import Case, summarize_rounds
 
-ROUNDS = 5
+ROUNDS = 3
 TIMED = """
 import time
 {}
@@ -19,14 +19,11 @@ TORCH = "import torch; from benchmarks.networks import *; from benchmarks.steps 
 KERAS = (
     f"{TORCH}; import keras; from benchmarks.tensorflow_steps import *; model = keras_mlp('medium', keras)"
 )
-BYTECODE = tempfile.TemporaryDirectory()
 
 
 def seconds(set_up, timed):
-    # An installed package has its bytecode cached.
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": BYTECODE.name}
     command = [sys.executable, "-c", TIMED.format(set_up, timed)]
-    return float(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
+    return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def cases():
@@ -49,6 +46,10 @@ def cases():
         )
 
 
+def check_case(case):
+    return [seconds(*side) for side in (case.ours, case.theirs)]
+
+
 def time_case(case):
-    rounds = [[seconds(*side) for side in (case.ours, case.theirs)] for _ in range(1 + ROUNDS)]
-    return summarize_rounds(case, rounds[1:])  # the first writes the bytecode
+    compileall.compile_dir(bridges.__path__[0], quiet=1)  # An installed package has its bytecode cached.
+    return summarize_rounds(case, [check_case(case) for _ in range(ROUNDS)])

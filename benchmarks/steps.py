@@ -9,13 +9,13 @@ import bridges as br
 RATE = 1e-5
 
 
-def wrapped_step(raw, x, kind=br.Adam, **options):
+def wrapped_step(raw, x, kind=br.Adam, with_dx=False, **options):
     model = br.wrap(raw)
     optimizer = kind(model, lr=RATE, **options)
 
     def step():
         y, backward = model.forward(x)
-        backward(y, inputs=False)
+        backward(y, inputs=with_dx)
         optimizer.step()
         return y
 

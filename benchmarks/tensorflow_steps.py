@@ -1,4 +1,4 @@
-"""`steps` for TensorFlow, which the GPU benchmark runs without."""
+"""The steps in TensorFlow. They stand apart because the GPU benchmark uses `steps` without it."""
 
 import keras
 import tensorflow as tf
