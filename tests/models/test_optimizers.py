@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import itertools
 import signal
@@ -227,6 +228,37 @@ def test_the_average_of_half_precision_weights_moves_and_is_saved_whole(framewor
     assert_trees_close(list(again.averages.values()), [np.full(3, 2 - 0.999**3, "float32")], rtol=1e-6)
     with model.use_params(again.averages):
         assert_trees_close(model(ones), ones)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_large_tensorflow_variables_follow_torch(name):
+    start, x = data(20_000), data(20_000, seed=1)
+    models = scaling("tensorflow", start), scaling("torch", start)
+    for model in models:
+        optimizer = getattr(br, name)(model, lr=0.1, weight_decay=0.5)
+        for _ in range(3):
+            model.forward(x)[1](start)
+            optimizer.step()
+    assert_trees_close(*(model.parameters() for model in models))
+
+
+@pytest.mark.parametrize("kind", ["torch", "keras"])
+def test_a_warm_step_makes_no_python_call_for_each_parameter(kind):
+    def calls(depth):
+        if kind == "torch":
+            model = br.wrap(torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(depth))))
+        else:
+            model = br.wrap(need("keras").Sequential([need("keras").layers.Dense(4) for _ in range(depth)]))
+        optimizer, files = br.Adam(model, max_grad_norm=1e-3, average_decay=0.5), []
+        train(model, optimizer, 2)
+        model.forward(data(2, 4))[1](data(2, 4))
+        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
+        optimizer.step()
+        sys.setprofile(None)
+        return sum(file.startswith(br.__path__[0]) for file in files)
+
+    gc.collect()  # Otherwise the finalisers of earlier tests might be counted.
+    assert calls(1) == calls(3)
 
 
 def test_ctrl_c_leaves_a_step_with_keras_and_jax_whole():

@@ -5,6 +5,7 @@ that lies under them, with the bias corrections worked out beforehand.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,9 @@ from bridges.arrays.crossing import from_host
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name
-from bridges.frameworks.tensorflow.functions import Graph
+from bridges.frameworks.tensorflow.functions import SMALL, Graph
 from bridges.frameworks.tensorflow.weights import TensorFlowWeight
-from bridges.training.rules import AdamRule, Rule, descent_gradient
+from bridges.training.rules import AdamRule, Rule, Slots, descent_gradient
 from bridges.training.updater import State, Update, Updater
 
 
@@ -67,11 +68,13 @@ class TensorFlowUpdater(Updater):
         return Graph(super().values, [], only_moves=True)
 
     def prepare(self, rule: Rule, states: list[State]) -> Update:
+        apply = _fused_adam if self._should_fuse(rule) else self._assign_formula
+
         def traced(scalars: Array, *gradients: Array) -> None:
             numbers = tf.unstack(tf.cast(scalars, self.widened(gradients[0]).dtype))
             for weight, gradient, state in zip(self.weights, gradients, states):
                 slots = {name: slot.holder for name, slot in state.slots.items()}
-                _update(self, rule, weight.holder, gradient, slots, numbers)
+                apply(rule, weight.holder, gradient, slots, numbers)
 
         if states != self._states:
             self._states, self._graph = states, self.compile(traced)
@@ -82,35 +85,42 @@ class TensorFlowUpdater(Updater):
 
         return update
 
+    def _should_fuse(self, rule: Rule) -> bool:
+        first = self.weights[0]
+        # The kernel wakes a pool of threads, which takes longer than a small update.
+        is_small = first.device == "cpu" and all(math.prod(weight.shape) <= SMALL for weight in self.weights)
+        # It also works out 1 - beta in the variable's dtype, which half precision cannot.
+        return isinstance(rule, AdamRule) and not rule.amsgrad and first.dtype.itemsize >= 4 and not is_small
 
-def _update(
-    updater: Updater, rule: Rule, variable: Any, gradient: Array, slots: dict[str, Any], scalars: list[Array]
-) -> None:
-    # The kernel works out 1 - beta in the variable's dtype, which half precision cannot.
-    if isinstance(rule, AdamRule) and not rule.amsgrad and variable.dtype.size >= 4:
-        size, epsilon, keep = scalars
-        gradient = descent_gradient(rule, variable, gradient)
-        if rule.decoupled_decay:
-            variable.assign(variable * keep)
-        zero, beta1, beta2 = (tf.constant(number, variable.dtype) for number in (0, *rule.betas))
-        tf.raw_ops.ResourceApplyAdam(
-            var=variable.handle,
-            m=slots["exp_avg"].handle,
-            v=slots["exp_avg_sq"].handle,
-            beta1_power=zero,
-            beta2_power=zero,
-            lr=size,
-            beta1=beta1,
-            beta2=beta2,
-            epsilon=epsilon,
-            grad=gradient,
-        )
-        return
-    values = {name: slot.value() for name, slot in slots.items()}
-    param, values = updater.apply(rule, variable.value(), gradient, values, scalars)
-    variable.assign(param)
-    for name, value in values.items():
-        slots[name].assign(value)
+    def _assign_formula(
+        self, rule: Rule, variable: Any, gradient: Array, slots: Slots, scalars: list[Array]
+    ) -> None:
+        values = {name: slot.value() for name, slot in slots.items()}
+        param, values = self.apply(rule, variable.value(), gradient, values, scalars)
+        variable.assign(param, read_value=False)
+        for name, value in values.items():
+            slots[name].assign(value, read_value=False)
+
+
+def _fused_adam(rule: Rule, variable: Any, gradient: Array, slots: Slots, scalars: list[Array]) -> None:
+    assert isinstance(rule, AdamRule)
+    size, epsilon, keep = scalars
+    gradient = descent_gradient(rule, variable, gradient)
+    if rule.decoupled_decay:
+        variable.assign(variable * keep, read_value=False)
+    zero, beta1, beta2 = (tf.constant(number, variable.dtype) for number in (0, *rule.betas))
+    tf.raw_ops.ResourceApplyAdam(
+        var=variable.handle,
+        m=slots["exp_avg"].handle,
+        v=slots["exp_avg_sq"].handle,
+        beta1_power=zero,
+        beta2_power=zero,
+        lr=size,
+        beta1=beta1,
+        beta2=beta2,
+        epsilon=epsilon,
+        grad=gradient,
+    )
 
 
 def adopt(optimizer: object) -> None:
