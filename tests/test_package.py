@@ -23,7 +23,7 @@ FRAMEWORKS = {
     "paddle",
     "thinc",
 }
-OWN_MODULES = {"tensorflow": {"tf_keras"}, "jax": {"jaxlib", "flax", "optax"}}
+OWN_MODULES = {"tensorflow": {"tf_keras"}, "jax": {"jaxlib", "equinox", "flax", "optax"}}
 
 
 def test_import_loads_no_framework_and_changes_no_setting():

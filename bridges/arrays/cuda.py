@@ -1,8 +1,10 @@
-"""Waiting for a CUDA stream that belongs to none of the frameworks, through the driver itself."""
+"""Waits and copies for CUDA streams and buffers that belong to none of the frameworks, through the driver itself."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 
 from bridges.errors import DeviceError
 
@@ -27,10 +29,23 @@ def _context(index: int) -> ctypes.c_void_p:
     return context
 
 
-def synchronize(index: int, stream: int) -> None:
-    """Block until the work queued on a stream of GPU `index` is done. Stream 1 is the default stream."""
+@contextlib.contextmanager
+def _on_gpu(index: int) -> Iterator[None]:
     _call("cuCtxPushCurrent_v2", _context(index))
     try:
-        _call("cuStreamSynchronize", ctypes.c_void_p(stream))
+        yield
     finally:
         _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+
+def synchronize(index: int, stream: int) -> None:
+    """Block until the work queued on a stream of GPU `index` is done. Stream 1 is the default stream."""
+    with _on_gpu(index):
+        _call("cuStreamSynchronize", ctypes.c_void_p(stream))
+
+
+def copy(index: int, target: int, source: int, nbytes: int) -> None:
+    """Copy between two addresses, each on the host or on GPU `index`, and block until that is done."""
+    with _on_gpu(index):
+        _call("cuMemcpy", ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(nbytes))
+        _call("cuStreamSynchronize", ctypes.c_void_p(0))

@@ -1,6 +1,8 @@
 """Arrays of other libraries, which offer DLPack, `__cuda_array_interface__` or `__array__`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,13 @@ def share_buffer(buffer: dlpack.Producer, target: Arrays) -> Array:
     """
     capsule = buffer.__dlpack__()
     return dlpack.host_view(capsule, writable=True) if target.has_read_only else target.from_capsule(capsule)
+
+
+def share_buffers(buffers: Sequence[dlpack.Producer], target: Arrays) -> list[Array]:
+    """Do the same as `share_buffer` for many, which may be all the parameters of a model."""
+    if target.has_read_only:
+        return list(map(share_buffer, buffers, repeat(target)))
+    return list(map(target.from_capsule, map(methodcaller("__dlpack__"), buffers)))
 
 
 class _GpuProducers(Arrays):

@@ -1,7 +1,8 @@
 """What a framework says about its arrays. The converter is written against this class alone."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -49,6 +50,8 @@ class Arrays:
         has_wide_coordinates: Whether the indices of the "coo" layout must be int64.
         datasets: The base classes of its datasets and data loaders.
         has_own_batches: Whether those always yield its own arrays.
+        has_wide_integers: Whether its integers are int64 by default, and some operations take no others.
+        takes_any_buffer: Whether `from_capsule` shares any row-major buffer, and `write_all` can write to one.
         kind_of: Gives a quick key that is equal only for plain arrays of one dtype and device.
     """
 
@@ -70,6 +73,8 @@ class Arrays:
     has_wide_coordinates = False
     datasets: tuple[type, ...] = ()
     has_own_batches = False
+    has_wide_integers = False
+    takes_any_buffer = False
     kind_of: Callable[[Array], Hashable] | None = None
 
     def __reduce__(self) -> str:
@@ -124,6 +129,9 @@ class Arrays:
 
     def address(self, x: Array) -> int:
         return dlpack.start_of(self.capsule(x))
+
+    def addresses(self, arrays: Sequence[Array]) -> Iterable[int]:
+        return map(self.address, arrays)
 
     def nbytes(self, x: Array) -> int:
         return math.prod(map(int, x.shape)) * self.dtype(x).itemsize
@@ -198,6 +206,12 @@ class Arrays:
         """Copy `x`, from any device, into `out`."""
         np.copyto(out, self.view(x), casting="unsafe")
 
+    def write_all(self, targets: Sequence[Array], sources: list[Array | None]) -> None:
+        """Copy each source into its target, or zeros for None. The list is emptied, so each is freed in turn."""
+        for target in reversed(targets):
+            source = sources.pop()
+            target[...] = 0 if source is None else source
+
     # Shortcuts for ordinary arrays. None means "take the full route"; see `routes`.
 
     def quick_view(self, x: Any) -> HostArray | None:
@@ -247,6 +261,10 @@ class Arrays:
 
     def stream(self, device: str) -> int | None:
         """Return the current CUDA stream as DLPack numbers it, or None if the framework hides it."""
+        return None
+
+    def on_stream(self, device: str, stream: int) -> AbstractContextManager[object] | None:
+        """Return a context in which this framework queues its work on another's CUDA stream, if it can."""
         return None
 
     def waiter(self, device: str) -> Callable[[], object]:

@@ -29,7 +29,8 @@ def fixed(leaf: Any, arguments: list[Any]) -> Any:
         raise UnsupportedArrayError(
             f"the model returns a {type(leaf).__name__} that cannot leave {kind.name}. Return dense, numeric arrays"
         )
-    is_known = static_key(leaf) is not None or any(leaf is argument for argument in arguments)
+    is_known = type(leaf) is Unavailable or static_key(leaf) is not None
+    is_known = is_known or any(leaf is argument for argument in arguments)
     return leaf if is_known else Unavailable(type(leaf).__name__)
 
 

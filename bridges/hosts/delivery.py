@@ -29,7 +29,7 @@ def hand_over(
             cls = type(result)
             if cls not in routes:
                 routes[cls] = _route(result, host, is_shared, is_kept)
-            array = routes[cls](result)
+            array = result if cls is type(like) and not is_kept else routes[cls](result)
             if array is not None and (
                 like is None or (array.dtype, array.device) == (like.dtype, like.device)
             ):
@@ -47,7 +47,7 @@ def hand_over(
             device, dtype = like or host.home(result.device), None
         else:
             device, dtype = host.device(like), host.dtype(like)
-        checked = dtype is None
+        checked = dtype is None or dtype.kind in "iu"
         results[index] = (
             result.give(host, device, dtype, checked)
             if is_kept

@@ -2,13 +2,16 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bridges.arrays.registry import framework_named
 from bridges.errors import UnsupportedOperationError
 from bridges.models.model import Model
 from bridges.models.shim import Shim
 from bridges.models.wrap import wrap
+
+if TYPE_CHECKING:
+    from bridges.frameworks.jax.host import JaxHost
 
 
 def in_another_thread(function: Callable[..., Any], *args: Any) -> Any:
@@ -39,9 +42,15 @@ def as_keras(model: Any, **layer_options: Any) -> Any:
     return framework_named("keras").load("host").KerasHost(wrap(model), **layer_options)
 
 
-def as_jax(model: Any) -> Any:
-    """The model as a pure JAX function: `y = fn(fn.params, x)`. See `fn.train` and `fn.assign`."""
-    return framework_named("jax").load("host").JaxHost(wrap(model))
+def as_jax(model: Any, *, output_shapes: Any = None) -> "JaxHost":
+    """The model as a pure JAX function: `y = fn(fn.params, x)`. See `fn.train` and `fn.assign`.
+
+    Args:
+        output_shapes: For a model whose outputs' shapes cannot be inferred under `jit`: those shapes, in the
+            structure of the outputs, or a function from the inputs' shapes to them.
+    """
+    host: JaxHost = framework_named("jax").load("host").JaxHost(wrap(model), output_shapes)
+    return host
 
 
 def as_thinc(model: Any) -> Any:

@@ -78,7 +78,9 @@ def split_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Argument
 
 @dataclass(eq=False)
 class Forward(Step):
-    """One call of a model's plan. It takes the input arrays, the `params`, the `state`, and a key or None.
+    """One call of a model's plan. It takes the input arrays, the `params`, the `state`, and a key.
+
+    The key is an array or a tuple of integers, or None for the frameworks' own generators.
 
     It gives the output leaves (None for those that are no arrays), the penalty or None, and the new state.
     An array for a parameter may be None, which means the model's own, and can still be differentiated by.
@@ -87,6 +89,7 @@ class Forward(Step):
         state: None runs on the model's own state, and updates it.
         thaws: Whether a wanted parameter that is used only inside `frozen` gets its gradient.
         has_masks: Whether inputs may be `Masked`. An output that has a mask then comes as `Masked` too.
+        widens: Whether int32 inputs may stand for int64 ones, which the host lacks.
         regularized: The regularisers that the host has counted already.
         outputs: The structure of the last outputs, and their leaves that are no arrays.
         is_inferred: Whether `outputs` was fixed beforehand, and must hold for every call.
@@ -99,6 +102,7 @@ class Forward(Step):
     training: bool
     thaws: bool = False
     has_masks: bool = False
+    widens: bool = False
     regularized: Collection[Hashable] = ()
     outputs: Any = None
     is_inferred: bool = False
@@ -132,11 +136,16 @@ class Forward(Step):
             "wanted": chosen,
             "regularized": set(self.regularized),
             "is_trial": self.is_trial,
+            "widens": self.widens,
         }
         if self.thaws and layout.only_frozen:
             settings["thawed"] = chosen & layout.only_frozen
         key = _as_key(arrays[-1], batch is not None and batch.mapped[-1])
         if batch is not None:
+            # Each example's gradient goes to its own row of a mapped parameter, and not to the weight.
+            for array in compress(arrays[first:last], wanted[first:]):
+                if type(array) is Value:
+                    array.track()
             weights = layout.params.weights + layout.state.weights
             settings |= {"batch": batch.size, "mapped": frozenset(compress(weights, batch.mapped[first:]))}
         done = self.plan(arrays[first:last], arrays[last:-1], key, args, kwargs, False, **settings)
@@ -171,9 +180,9 @@ class Forward(Step):
         return y, results[len(constants)], dict(zip(self.state or (), results[len(constants) + 1 :]))
 
 
-def _as_key(array: Array | Value | None, is_mapped: bool) -> Key | list[Key]:
-    if array is None:
-        return None
+def _as_key(array: Array | Value | Key, is_mapped: bool) -> Key | list[Key]:
+    if array is None or type(array) is tuple:
+        return array
     numbers = to_numpy(array.array if type(array) is Value else array)
     return [tuple(row.ravel().tolist()) for row in numbers] if is_mapped else tuple(numbers.ravel().tolist())
 

@@ -9,6 +9,7 @@ from bridges.autodiff.values import Value
 from bridges.errors import UnsupportedOperationError
 from bridges.models.passes import Pass
 from bridges.models.seeds import seeds_from
+from bridges.models.traces import static_key
 
 
 def run_in_a_loop(
@@ -57,6 +58,11 @@ def _rows(run: Pass, value: Value) -> list[Value]:
 
 def _stack(run: Pass, column: Sequence[Any]) -> Any:
     if type(column[0]) is not Value:
+        if len(set(map(static_key, column))) > 1:
+            raise UnsupportedOperationError(
+                f"under vmap, an output that is no array must be the same for each example, but it is "
+                f"{column[0]!r} only for some. Return it as an array"
+            )
         return column[0]
     stacked = ops.stack(run.tape, column)
     if column[0].mask is not None:

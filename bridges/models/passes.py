@@ -46,6 +46,7 @@ class Pass:
         is_hosted: Whether stages must keep what a second derivative needs, and store no gradient.
         is_pure: Whether the caller relies on the pass being repeatable.
         is_trial: Whether only the shapes of the outputs matter, and the model must stay as it is.
+        widens: Whether int32 arrays may stand for int64 ones, which the caller's framework lacks.
         traced: The host's arrays, if the pass runs directly inside a host's autograd.
         callback: How that host calls the parts of other frameworks.
         batch: The size of an extra leading axis of every array, under a host's `vmap`.
@@ -71,7 +72,7 @@ class Pass:
     observer: Observer | None = None
     device: str | None = None
     caller: Arrays | None = None
-    is_hosted = is_pure = is_trial = frozen = padded = False
+    is_hosted = is_pure = is_trial = frozen = padded = widens = False
     path = ""
 
     home: tuple[Arrays, str] | None = None

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from bridges.arrays import trees
 from bridges.arrays.devices import choose_device
 from bridges.arrays.dtypes import FLOAT32, FLOAT64, is_differentiable
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 AGAIN = object()  # The guest has gained weights, so the call needs a new stage plan.
 _IS_TRAINABLE = attrgetter("trainable")
+_INT32, _INT64 = np.dtype("int32"), np.dtype("int64")
 
 
 class StagePlan:
@@ -132,6 +135,8 @@ class StagePlan:
             for leaf in values:
                 if type(leaf) is Value:
                     dtype = FLOAT32 if leaf.dtype == FLOAT64 and self._narrows() else None
+                    if run.widens and shim.arrays.has_wide_integers and leaf.dtype == _INT32:
+                        dtype = _INT64
                     # The caller's promise covers the caller's arrays, not what an earlier stage holds.
                     guards = not (shim.trusting and leaf.borrowed)
                     keeps = guards and run.tape is not None

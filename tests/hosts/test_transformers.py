@@ -47,14 +47,17 @@ def test_a_cache_from_the_trial_on_ones_never_passes_for_this_calls():
     config = transformers.GPT2Config(vocab_size=10, n_embd=8, n_layer=1, n_head=2)
     module = transformers.GPT2LMHeadModel(config).eval()
     fn = br.as_jax(module)
-    output = fn(fn.params, IDS)
-    assert_trees_close(output.logits, module(torch.tensor(IDS)).logits)
+    assert fn(fn.params, IDS).past_key_values.get_seq_length() == IDS.shape[1]
+    found = []
+    output = need("jax").jit(lambda params: found.append(y := fn(params, IDS)) or y.logits)(fn.params)
+    assert_trees_close(output, module(torch.tensor(IDS)).logits)
     with pytest.raises(br.UnsupportedOperationError, match="DynamicCache"):
-        output.past_key_values.get_seq_length()
+        found[0].past_key_values.get_seq_length()
 
 
 def test_a_number_that_depends_on_the_values_is_refused():
     fn = br.as_jax(br.wrap(lambda x: {"y": x, "rows": len(x), "sum": x.sum().item()}, framework="torch"))
     assert fn({}, np.ones(3, "float32"))["rows"] == 3
+    assert fn({}, np.full(3, 2, "float32"))["sum"] == 6
     with pytest.raises(Exception, match=r"y\['sum'\] is no array"):
-        fn({}, data(3))["y"].block_until_ready()
+        need("jax").jit(fn)({}, data(3))["y"].block_until_ready()

@@ -1,119 +1,105 @@
 """Any model as a pure JAX function."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 
-from bridges.arrays.convert import to_jax
 from bridges.arrays.framework import Array
-from bridges.autodiff.values import as_value
-from bridges.autodiff.weights import check_fit, match
-from bridges.errors import ArgumentError, UnsupportedOperationError
-from bridges.frameworks.jax.arrays import ARRAYS
-from bridges.frameworks.jax.lifting import Lifted
-from bridges.frameworks.jax.weights import as_data
-from bridges.hosts.hosting import in_another_thread, require_built
-from bridges.hosts.shapes import Spec, infer
-from bridges.hosts.steps import Forward, Step, split_call
+from bridges.frameworks.jax.calling import NO_KEY, HostedModel, Named, integers_of
+from bridges.frameworks.jax.lifting import call_step, outside_traces
 from bridges.models.model import Model
-from bridges.models.traces import remembered, static_key
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+    from bridges.frameworks.jax.equinox_module import EquinoxModule
+    from bridges.frameworks.jax.nnx_module import NnxModule
+
+__all__ = ["JaxHost", "call_step", "outside_traces"]
 
 
+@jax.tree_util.register_pytree_with_keys_class
 class JaxHost:
-    """A `bridges.Model` as a function of its parameters. Shapes come from one call on ones."""
+    """A `bridges.Model` as a function of its parameters.
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self._lifted: dict[Hashable, tuple[Forward, Lifted]] = {}
+    It is also a pytree whose leaves are `params`, so a module that holds it in a field is differentiated by them.
+    """
+
+    def __init__(self, model: Model, output_shapes: Any = None) -> None:
+        self._hosted = HostedModel(model, output_shapes)
+        self._leaves: dict[str, jax.Array] | None = None
 
     @property
-    def params(self) -> dict[str, Array]:
+    def guest(self) -> Model:
+        return self._hosted.guest
+
+    @property
+    def params(self) -> dict[str, jax.Array]:
         """A copy of the parameters that are not frozen. The model keeps the others."""
-        require_built(self.model)
-        trainable = self.model.trainable_weights()
-        return self._copies({name: w.read() for name, w in self.model.weights().items() if w in trainable})
+        return self._hosted.read(params=True) if self._leaves is None else dict(self._leaves)
 
     @property
-    def state(self) -> dict[str, Array]:
+    def state(self) -> dict[str, jax.Array]:
         """A copy of the buffers, such as running statistics."""
-        require_built(self.model)
-        return self._copies(self.model.state())
+        return self._hosted.read(params=False)
 
-    def _copies(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        if True:  # JAX must own them, so that they can be donated
-            values = {name: as_value(array) for name, array in arrays.items()}
-            return {name: jnp.copy(v.to(ARRAYS, v.device)).block_until_ready() for name, v in values.items()}
+    def __call__(self, params: Named, /, *args: Any, **kwargs: Any) -> Any:
+        """Run in eval mode, on the model's own state."""
+        return self._hosted.call(params, {}, NO_KEY, args, kwargs, False)[0]
 
-    def __call__(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
-        """Eval mode, on the model's own state."""
-        return self.apply(params, {}, None, args, kwargs, training=False)[0]
+    def train(
+        self, params: Named, state: Named, key: jax.Array, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, dict[str, jax.Array]]:
+        """Run in training mode, and return the outputs and the new state. All randomness follows `key`."""
+        return self._hosted.call(params, state, integers_of(key), args, kwargs, True)[:2]
 
-    def train(self, params: Any, state: Any, key: Array, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """Training mode: the outputs and the new state. All randomness follows `key`."""
-        return self.apply(params, state, key, args, kwargs)[:2]
-
-    def penalty(self, params: Any, state: Any, key: Array, /, *args: Any, **kwargs: Any) -> Array:
-        """The regularisers and `add_loss` terms of the same call as `train`. `apply` gives both in one pass."""
+    def penalty(self, params: Named, state: Named, key: jax.Array, /, *args: Any, **kwargs: Any) -> jax.Array:
+        """Return the regularisers and `add_loss` terms of the same call as `train`. `apply` gives both at once."""
         return self.apply(params, state, key, args, kwargs)[2]
 
     def apply(
         self,
-        params: Mapping[str, Array],
-        state: Mapping[str, Array],
-        key: Array | None,
+        params: Named,
+        state: Named,
+        key: jax.Array | None,
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None = None,
         *,
         training: bool = True,
-    ) -> tuple[Any, dict[str, Array], Array]:
-        """The outputs, the new state and the penalty."""
-        if not isinstance(params, Mapping) or not isinstance(state, Mapping):
-            raise ArgumentError(
-                "the parameters come first: fn(fn.params, x), or fn.train(params, state, key, x)"
-            )
-        signature, inputs = split_call(args, kwargs or {})
-        statics = tuple(map(static_key, signature.constants))
-        if None in statics:
-            raise UnsupportedOperationError(
-                "a JAX function takes only arrays and plain values, such as numbers"
-            )
-        given = [*inputs, *params.values(), *state.values()]
-        arrays = [x if isinstance(x, jax.Array) else jnp.asarray(to_jax(x, copy=True)) for x in given]
-        arrays.append(jnp.zeros(2, "uint32") if key is None else as_data(key))
-        specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
+    ) -> tuple[Any, dict[str, jax.Array], jax.Array]:
+        """Return the outputs, the new state and the penalty."""
+        y, after, penalty = self._hosted.call(params, state, integers_of(key), args, kwargs or {}, training)
+        return y, after, jnp.zeros(()) if penalty is None else penalty
 
-        def lift() -> tuple[Forward, Lifted]:
-            check_fit(self.model.weights(), {**params, **state})
-            step = Forward(self.model, signature, list(params), list(state), training)
-            return step, Lifted(step, outside_traces(infer, step, specs[: len(inputs)]))
+    def assign(self, params: Named, state: Named | None = None) -> None:
+        """Write trained values back to the model: all of them, or none if one does not fit."""
+        self._hosted.assign({**params, **(state or {})})
 
-        kind = signature.structure, statics, specs, tuple(params), tuple(state), training
-        step, lifted = remembered(self._lifted, kind, lift)
-        y, penalty, updated = step.rebuild(lifted.call(arrays))
-        return y, updated, jnp.zeros(()) if penalty is None else penalty
+    def as_nnx(self, rngs: "nnx.Rngs | None" = None) -> "NnxModule":
+        """Return a Flax NNX module that holds the parameters and the state. It draws its keys from `rngs`."""
+        from bridges.frameworks.jax.nnx_module import NnxModule
 
-    def assign(self, params: Mapping[str, Array], state: Mapping[str, Array] | None = None) -> None:
-        """Write trained values back to the model."""
-        values = jax.block_until_ready({**params, **(state or {})})
-        if True:
-            for weight, array in match(self.model.weights(), values, "JAX may donate it").items():
-                weight.write(array)
+        return NnxModule(self._hosted, self.params, self.state, rngs)
 
+    def as_equinox(self) -> "EquinoxModule":
+        """Return an Equinox module that holds the parameters. It is a stateful layer if the model has state."""
+        from bridges.frameworks.jax.equinox_module import EquinoxModule
 
-def outside_traces(function: Callable[..., Any], *args: Any) -> Any:
-    return in_another_thread(_with_x64, jax.config.jax_enable_x64, function, *args)
+        return EquinoxModule(self._hosted, self.params, self.state)
 
+    def __repr__(self) -> str:
+        return f"as_jax({self.guest!r})"
 
-def _with_x64(enabled: bool, function: Callable[..., Any], *args: Any) -> Any:
-    with jax.enable_x64(enabled):
-        return function(*args)
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], HostedModel]:
+        return [(jax.tree_util.GetAttrKey("params"), self.params)], self._hosted
 
-
-def call_step(step: Step, arrays: list[Any], specs: Sequence[Spec | None]) -> list[Any]:
-    """For a library that computes with JAX and keeps the weights itself, as Keras does."""
-    return Lifted(step, specs).call(arrays)  # type: ignore[no-any-return]
+    @classmethod
+    def tree_unflatten(cls, hosted: HostedModel, children: Iterable[Any]) -> Self:
+        host = object.__new__(cls)
+        host._hosted, [host._leaves] = hosted, children
+        return host
 
 
 def is_eager(inputs: Sequence[Any]) -> bool:

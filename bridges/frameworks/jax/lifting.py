@@ -1,93 +1,229 @@
-"""A step inside JAX's transformations, as a callback with a custom derivative."""
+"""A model inside JAX's transformations. Its JAX stages are called directly, and the rest through a primitive."""
 
-import functools
+import dataclasses
+import itertools
 import weakref
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
-from jax.experimental.buffer_callback import buffer_callback
 
-from bridges.arrays import dlpack
-from bridges.arrays.dtypes import is_differentiable
-from bridges.arrays.memory import address, alias
-from bridges.arrays.registry import arrays_named
+from bridges.arrays.dtypes import DType
+from bridges.arrays.framework import Array
 from bridges.autodiff.tape import Flags
+from bridges.autodiff.traced import TracedArrays
+from bridges.autodiff.weights import Weight
+from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationError
 from bridges.frameworks.jax.arrays import ARRAYS
-from bridges.frameworks.jax.programs import conjugated
-from bridges.hosts.delivery import hand_over
-from bridges.hosts.saved import TICKET, PassStore, SavedForward, SavedGradient
-from bridges.hosts.shapes import Spec
-from bridges.hosts.steps import Step
+from bridges.frameworks.jax.operations import Root
+from bridges.frameworks.jax.primitive import bind
+from bridges.hosts.constants import fixed
+from bridges.hosts.direct import call_directly, split
+from bridges.hosts.hosting import in_another_thread
+from bridges.hosts.saved import PassStore
+from bridges.hosts.shapes import Spec, infer
+from bridges.hosts.steps import Batch, Evaluated, Forward, split_call
+from bridges.models.model import Args, Kwargs, Model
+from bridges.models.passes import Pass
+from bridges.models.shim import Shim
+from bridges.models.traces import static_key
+from bridges.pipelines.combinators import frozen
+
+_Result = TypeVar("_Result")
+# The integers of a key, as an array or as constants. With None, a guest draws from its own generators.
+Key = jax.Array | tuple[int, ...] | None
+
+_stores: weakref.WeakKeyDictionary[Model, PassStore] = weakref.WeakKeyDictionary()
 
 
-def _write_results(step: Step, context: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-    """Runs inside the compiled program, on XLA's own buffers."""
-    first = next(buffer for buffer in outputs if buffer is not None)
-    on_host = first.__dlpack_device__()[0] == dlpack.CPU
-    arrays = arrays_named("numpy" if on_host else "cupy")
-    if not on_host:
-        arrays.xp.cuda.runtime.streamSynchronize(context.stream)
-    outs, given = ([None if b is None else arrays.xp.asarray(b) for b in part] for part in (outputs, inputs))
-    # A read-only array would be copied for torch, and the guest does not write to what it borrows.
-    if on_host:
-        given = [x if x is None or x.flags.writeable else alias(x, writable=True) for x in given]
-    results = hand_over(step.evaluate(given, (False,) * len(given)), arrays, [None] * len(outs), False)
-    for out, result in zip(outs, results):
-        if out is not None:
-            out[...] = 0 if result is None else result
-    if not on_host:
-        arrays.waiter(arrays.device(arrays.xp.asarray(first)))()
+class _Tracers(TracedArrays):
+    def is_dense(self, leaf: object) -> bool:
+        return isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)
+
+    def device(self, x: Array) -> str:
+        return "cpu" if jax.default_backend() == "cpu" else "cuda:0"  # JAX places the arrays by itself.
+
+    def cast(self, x: Array, device: str, dtype: DType, copy: bool) -> Array:
+        return x.astype(self.narrowed(dtype))
+
+    def stop_gradient(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
 
 
-def _addresses(views: Sequence[Any]) -> Hashable:
-    return tuple([x if x is None else address(x) if type(x) is np.ndarray else x.data.ptr for x in views])
+TRACED = _Tracers(ARRAYS)
 
 
-class Lifted:
-    """A step as a JAX function of a list, with every reverse-mode derivative."""
+def outside_traces(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Call `function` where none of the caller's transformations or scopes is open."""
+    result: _Result = in_another_thread(_with_x64, jax.config.jax_enable_x64, function, *args)
+    return result
 
-    def __init__(self, step: Step, specs: Sequence[Spec | None]) -> None:
-        self.step, self.specs = step, specs
-        self._pairs: dict[Flags, tuple[SavedForward, Lifted, Lifted]] = {}
-        shapes = [spec and jax.ShapeDtypeStruct(spec.shape, ARRAYS.narrowed(spec.dtype)) for spec in specs]
-        callback = buffer_callback(functools.partial(_write_results, step), shapes, vmap_method="sequential")
-        self._run = jax.jit(callback) if any(specs) else lambda arrays: shapes
-        self.call = jax.custom_vjp(lambda arrays: self._run(arrays))
-        self.call.defvjp(self._forward, self._backward, symbolic_zeros=True)
 
-    def _forward(self, primals: list[Any]) -> tuple[list[Any], Any]:
-        arrays = [primal and primal.value for primal in primals]
-        wanted = tuple(bool(p and p.perturbed and is_differentiable(p.value.dtype)) for p in primals)
-        if wanted not in self._pairs:
-            kept = SavedForward(self.step, wanted, PassStore(), _addresses)
-            specs = [Spec(array.shape, array.dtype) if flag else None for array, flag in zip(arrays, wanted)]
-            self._pairs[wanted] = (
-                kept,
-                Lifted(kept, [*self.specs, TICKET]),
-                Lifted(SavedGradient(kept), specs),
-            )
-        kept, forward, _ = self._pairs[wanted]
-        *results, ticket = forward.call(arrays)
-        if not isinstance(ticket, jax.core.Tracer):
-            weakref.finalize(ticket, kept.store.drop, int(ticket))
-        return results, (arrays, results, ticket, _Static(wanted))
+def _with_x64(enabled: bool, function: Callable[..., _Result], *args: Any) -> _Result:
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # It moved in JAX 0.8.
+    with home.enable_x64(enabled):
+        return function(*args)
 
-    def _backward(self, held: Any, cotangents: list[Any]) -> tuple[list[Any]]:
-        arrays, results, ticket, wanted = held
-        given = [
-            None if c is None or isinstance(c, SymbolicZero) or not is_differentiable(c.dtype) else c
-            for c in cotangents
-        ]
-        return (
-            conjugated(self._pairs[wanted.flags][2].call([*arrays, *conjugated(given), *results, ticket])),
+
+def is_staging() -> bool:
+    """Tell whether JAX is recording a program, in which concrete arrays become constants."""
+    return isinstance(jax.lax.neg(np.int32(0)), jax.core.Tracer)
+
+
+@dataclasses.dataclass(eq=False)
+class WideningForward(Forward):
+    """A call whose int32 inputs may stand for the int64 that JAX lacks without x64.
+
+    They reach a framework as int64 if that is its usual integer. A model that refuses those gets int32.
+    """
+
+    def evaluate(self, arrays: Sequence[Any], wanted: Flags, batch: Batch | None = None) -> Evaluated:
+        if not self.widens:
+            return super().evaluate(arrays, wanted, batch)
+        try:
+            return super().evaluate(arrays, wanted, batch)
+        except BridgesError:
+            raise
+        except Exception as error:  # No framework has a class of error for a wrong dtype.
+            narrow = dataclasses.replace(self, widens=False)
+            try:
+                evaluated = narrow.evaluate(arrays, wanted, batch)
+            except Exception:
+                raise error from None
+        self.widens, self.outputs = False, narrow.outputs
+        return evaluated
+
+
+def call_step(
+    step: Forward,
+    arrays: Sequence[Any],
+    specs: Sequence[Spec | None] | None = None,
+    *,
+    store: PassStore | None = None,
+    output_shapes: Any = None,
+) -> list[Any]:
+    """Call a step on JAX's arrays or tracers, and return its results.
+
+    Args:
+        specs: Those of the results. Without them, an eager call shows them and a trace infers them,
+            and `step` must then serve this one call.
+    """
+    inputs = [Spec(x.shape, x.dtype) for x in arrays[: len(step.arguments.positions)]]
+    if store is None:
+        store = _stores.setdefault(step.model, PassStore())
+    root = Root(step, store, lambda: specs or outside_traces(infer, step, inputs, output_shapes))
+    if specs is not None:
+        root.learn(root.find_specs())
+    if None not in map(static_key, step.arguments.constants) or is_plain(arrays):
+        results = bind(root, arrays)
+    else:
+        raise UnsupportedOperationError(
+            "under jit, grad or vmap, a model takes only arrays and plain values, such as numbers"
         )
+    structure, others = step.outputs
+    if any(static_key(leaf) is None for leaf in others if leaf is not None):
+        # JAX cannot follow the arrays inside an object, so only a plain call may return one.
+        checked = [fixed(leaf, step.arguments.constants) for leaf in others]
+        step.outputs = structure, others if is_plain(arrays) else checked
+    return results
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Static:
-    flags: Flags
+def is_plain(arrays: Sequence[Any]) -> bool:
+    """Tell whether no transformation follows a call on these arrays."""
+    return not (any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, arrays))) or is_staging())
+
+
+def make_step(
+    model: Model, args: Args, kwargs: Kwargs, *names: Any, **options: Any
+) -> tuple[Forward, list[Any]]:
+    """Return the `Forward` step of a call, and its input arrays. The rest goes to `Forward`."""
+    arguments, inputs = split_call(args, kwargs)
+    widens = not jax.config.jax_enable_x64 and any(x.dtype == "int32" for x in inputs)
+    widens = widens and any(isinstance(s, Shim) and s.arrays.has_wide_integers for _, s in model.walk())
+    return WideningForward(model, arguments, *names, widens=widens, **options), inputs
+
+
+def direct_form(model: Model) -> Model | None:
+    """Return the model as `call_split` takes it, or None if no stage of it can be called directly."""
+    return split(model, lambda shim: shim.arrays is ARRAYS and shim.compile is not False, has_values=False)
+
+
+def call_split(
+    model: Model,
+    args: Args,
+    kwargs: Kwargs,
+    *,
+    training: bool,
+    values: dict[Weight, Array],
+    key: Key,
+    store: PassStore,
+    thawed: Collection[Weight] = (),
+) -> tuple[Any, Array | None]:
+    """Call what `direct_form` gave, and return the outputs and the penalty. The model stays as it is.
+
+    Args:
+        values: The arrays to run on in place of some weights' own. The new state is put here.
+    """
+    shims = [stage for _, stage in model.walk() if isinstance(stage, Shim)]
+    weights = dict.fromkeys(weight for shim in shims for weight in shim.own_weights().values())
+    state = [weight for weight in weights if not weight.is_parameter and weight not in values]
+    generators = [weight for weight in state if weight.is_seed]
+    values.update({weight: weight.read() for weight in state})
+    if generators and key is None:
+        raise ArgumentError(f"{model.name} has random generators, so it needs a key in training mode")
+    if generators:
+        values.update(
+            zip(
+                generators,
+                _drawn(np.asarray(key) if type(key) is tuple else key, [values[w] for w in generators]),
+            )
+        )
+    numbers = itertools.count()
+
+    def callback(part: Model, run: Pass, args: Args, kwargs: Kwargs) -> tuple[Any, Array | None]:
+        return _call_part(part, run, args, kwargs, _key_for(key, next(numbers)), store)
+
+    return call_directly(
+        model, TRACED, callback, args, kwargs, training=training, values=values, thawed=thawed
+    )
+
+
+@jax.jit
+def _drawn(key: jax.Array, likes: list[jax.Array]) -> list[jax.Array]:
+    """Return new states for generators, which follow the integers of a key."""
+    source = jax.random.key(0)
+    for word in key.ravel():
+        source = jax.random.fold_in(source, word)
+    keys = jax.random.split(source, len(likes))
+    return [(jax.random.bits(k, x.shape, "uint32") >> 2).astype(x.dtype) for k, x in zip(keys, likes)]
+
+
+def _key_for(key: Key, part: int) -> Key:
+    if key is None:
+        return None
+    return (*key, part) if isinstance(key, tuple) else jnp.append(key, np.array(part, key.dtype))
+
+
+def _call_part(
+    part: Model, run: Pass, args: Args, kwargs: Kwargs, key: Key, store: PassStore
+) -> tuple[Any, Array | None]:
+    if run.frozen:
+        part = frozen(part)
+    given = {name: weight for name, weight in part.weights().items() if weight in run.values}
+    params = {name: weight for name, weight in given.items() if weight.is_parameter}
+    state = {name: weight for name, weight in given.items() if not weight.is_parameter}
+    step, inputs = make_step(
+        *(part, args, kwargs, list(params), list(state), run.training),
+        thaws=True,
+        has_masks=True,
+        regularized=frozenset(run.regularized),
+    )
+    # A weight that another part trains gets no gradient from its frozen use here.
+    held = step.plan.layout.only_frozen.difference(run.thawed)
+    arrays = [jax.lax.stop_gradient(run.values[w]) if w in held else run.values[w] for w in params.values()]
+    arrays += map(run.values.__getitem__, state.values())
+    y, penalty, after = step.rebuild(call_step(step, [*inputs, *arrays, key], store=store))
+    run.values.update(zip(state.values(), after.values()))
+    return y, penalty

@@ -28,6 +28,7 @@ def _borrow(view: HostArray) -> Array:
 
 class PaddleArrays(Arrays):
     name = "paddle"
+    has_wide_integers = True
     types = (paddle.Tensor, paddle.pir.Value)
     dtypes = frozenset(_NUMPY_DTYPES.values())
     xp = paddle

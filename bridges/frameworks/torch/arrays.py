@@ -1,8 +1,9 @@
 """torch's tensors."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -59,7 +60,7 @@ class TorchArrays(Arrays):
     strides = "forward"
     kind_of = staticmethod(attrgetter("dtype", "device"))
     sparse_layouts = ("coo", "csr", "csc")
-    has_wide_coordinates = True
+    has_wide_coordinates = has_wide_integers = takes_any_buffer = True
     datasets = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
 
     def has_shortcuts(self, cls: type) -> bool:
@@ -149,6 +150,9 @@ class TorchArrays(Arrays):
     def address(self, x: torch.Tensor) -> int:
         return int(x.data_ptr())
 
+    def addresses(self, arrays: Sequence[torch.Tensor]) -> Iterable[int]:
+        return map(_Tensor.data_ptr, arrays)
+
     def is_special(self, x: torch.Tensor) -> bool:
         return bool(x.layout is not _strided or x.is_nested or x.is_quantized)
 
@@ -198,6 +202,16 @@ class TorchArrays(Arrays):
             self.share(out).copy_(x if x.is_cpu else x.resolve_conj().resolve_neg())
         else:
             super().fill(out, x.resolve_conj().resolve_neg().cpu())
+
+    def write_all(self, targets: Sequence[torch.Tensor], sources: list[torch.Tensor | None]) -> None:
+        for target in reversed(targets):
+            source = sources.pop()
+            if source is None:
+                target.zero_()
+            elif source.layout is _strided:
+                target.copy_(source)
+            else:
+                target.zero_().add_(source)
 
     def quick_view(self, x: torch.Tensor) -> HostArray | None:
         if x.dtype in _STANDARD_NATIVE and not x.requires_grad:
@@ -270,6 +284,17 @@ class TorchArrays(Arrays):
 
     def stream(self, device: str) -> int:
         return internals.raw_stream(gpu_index(device)) or dlpack.DEFAULT_STREAM
+
+    @contextlib.contextmanager
+    def on_stream(self, device: str, stream: int) -> Iterator[None]:
+        own, other = torch.cuda.current_stream(device), torch.cuda.ExternalStream(stream, device)
+        # The model's own weights are written on torch's stream. These waits are the GPU's, not the host's.
+        other.wait_stream(own)
+        try:
+            with torch.cuda.device(device), torch.cuda.stream(other):
+                yield
+        finally:
+            own.wait_stream(other)
 
     def waiter(self, device: str) -> Callable[[], object]:
         return _waiter(gpu_index(device), internals.raw_stream(gpu_index(device)))

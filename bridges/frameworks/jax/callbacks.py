@@ -1,0 +1,121 @@
+"""Runs an operation inside a compiled program, on XLA's own buffers.
+
+The buffers reach the guest by DLPack. They are valid only until the callback returns.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from bridges.arrays import cuda, dlpack
+from bridges.arrays.foreign import share_buffers
+from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.memory import allocate
+from bridges.arrays.registry import arrays_named
+from bridges.autodiff.values import Value
+from bridges.errors import UnsupportedOperationError
+from bridges.frameworks.jax.arrays import ARRAYS
+from bridges.frameworks.jax.operations import Operation
+from bridges.hosts.delivery import hand_over
+from bridges.hosts.shapes import check_shapes
+from bridges.hosts.steps import Evaluated
+from bridges.models.shim import Shim
+
+Spread = Callable[[Sequence[Any]], list[Any]]
+
+
+def callback_for(operation: Operation, spread: Spread, is_on_gpu: bool) -> Callable[..., Any]:
+    """Return a JAX function of the operands. `spread` puts those in their places among the step's arrays."""
+    shims = [stage for _, stage in operation.step.model.walk() if isinstance(stage, Shim)]
+    for shim in shims if is_on_gpu else ():
+        if shim.arrays is ARRAYS:
+            raise UnsupportedOperationError(
+                f"{shim.name} is written in JAX, but would have to compile inside a running GPU program, which "
+                "can hang. Leave out its compile=False, move it out of with_padded and the like, or call it "
+                "outside jit"
+            )
+    shapes = [jax.ShapeDtypeStruct(*spec) for spec in operation.specs if spec]
+    callback = Callback(operation, spread, [shim.arrays for shim in shims])
+    return lambda *operands: buffer_callback(callback, shapes)(operands)
+
+
+class Callback:
+    """What XLA calls.
+
+    Args:
+        pieces: The frameworks of the model's stages. The buffers become arrays of one of them, or NumPy's.
+    """
+
+    def __init__(self, operation: Operation, spread: Spread, pieces: Sequence[Arrays]) -> None:
+        self.step, self.spread, self.numpy = operation.step, spread, arrays_named("numpy")
+        self.pieces = sorted(dict.fromkeys(pieces), key=lambda piece: not piece.mutable)
+        # On the host, NumPy checks for any framework whether it can share a buffer.
+        takes_any = len(self.pieces) == 1 and self.pieces[0].takes_any_buffer
+        self.on_host = self.pieces[0] if takes_any else self.numpy
+        self.kept = list(map(bool, operation.specs))
+        self.shapes = [spec and spec.shape for spec in operation.specs]
+        self.specs = list(filter(None, operation.specs))
+        # XLA reuses the memory of inputs and state, while a saved pass or the model itself may keep them.
+        root = operation.root
+        state = range(root.params.stop, root.params.stop + len(root.step.state or ()))
+        self.copied = (
+            () if operation.linear else (*range(root.params.start), *(state if operation.saves else ()))
+        )
+
+    def __call__(self, context: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        kind, index = outputs[0].__dlpack_device__()
+        if kind == dlpack.CPU:
+            self._run_shared(self.on_host, "cpu", outputs, inputs)
+            return
+        device = f"cuda:{index}"
+        piece = next((piece for piece in self.pieces if piece.reaches(device)), None)
+        if piece is not None and (on_stream := piece.on_stream(device, context.stream)) is not None:
+            with on_stream:
+                self._run_shared(piece, device, outputs, inputs)
+            return
+        cuda.synchronize(index, context.stream)
+        if piece is None:
+            arrays = [_download(index, buffer) for buffer in inputs]
+            self._upload(self._evaluate(self.numpy, "cpu", arrays), self.numpy, index, outputs)
+        else:
+            self._upload(self._evaluate(piece, device, share_buffers(inputs, piece)), piece, index, outputs)
+
+    def _evaluate(self, piece: Arrays, device: str, operands: list[Array]) -> Evaluated:
+        arrays = self.spread(operands)
+        for index in self.copied:
+            if arrays[index] is not None:
+                copy = Value(arrays[index], piece).to(piece, device, why="XLA reuses its buffers")
+                arrays[index] = Value(copy, piece, fresh=True)
+        evaluated = self.step.evaluate(arrays, (False,) * len(arrays))
+        check_shapes(evaluated, self.shapes)
+        evaluated.results[:] = compress(evaluated.results, self.kept)
+        return evaluated
+
+    def _run_shared(self, piece: Arrays, device: str, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        evaluated = self._evaluate(piece, device, share_buffers(inputs, piece))
+        targets = share_buffers(outputs, piece)
+        piece.write_all(targets, hand_over(evaluated, piece, targets, is_kept=False))
+
+    def _upload(self, evaluated: Evaluated, piece: Arrays, index: int, outputs: Sequence[Any]) -> None:
+        """Copy the results by the driver, for a guest that cannot write to a buffer on XLA's stream."""
+        results = hand_over(evaluated, piece, [None] * len(outputs), is_kept=False)
+        for spec, result, buffer in zip(self.specs, results, outputs):
+            value = Value(np.zeros(*spec), self.numpy) if result is None else Value(result, piece)
+            owner = self.numpy if value.device == "cpu" else piece
+            why = None if owner.strides == "compact" else "XLA's buffers are row-major"
+            array = value.to(owner, value.device, spec.dtype, why)
+            if owner is piece and value.device != "cpu":
+                piece.finish(array, value.device)
+            capsule = buffer.__dlpack__()
+            cuda.copy(index, dlpack.start_of(capsule), owner.address(array), dlpack.nbytes_of(capsule))
+
+
+def _download(index: int, buffer: Any) -> Array:
+    capsule = buffer.__dlpack__()
+    array = allocate(buffer.shape, dlpack.dtype_of(capsule))
+    cuda.copy(index, array.ctypes.data, dlpack.start_of(capsule), array.nbytes)
+    return array
