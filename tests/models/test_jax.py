@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import gc
 import random
@@ -355,7 +356,7 @@ def test_a_step_reuses_no_gradient_that_someone_else_holds(compile):
     model = br.wrap(lambda p, x: x + p[0] + p[1], framework="jax", params=[X, X], compile=compile)
     optimizer, dy = br.SGD(model, lr=1.0), jax.numpy.ones(X.shape)
     held = []
-    for look in (model.gradients, lambda: model.copy().gradients(), dict):
+    for look in (model.gradients, lambda: copy.deepcopy(model).gradients(), dict):
         model.forward(X)[1](dy)
         held += [jax.device_put(gradient) for gradient in look().values()]
         optimizer.step()

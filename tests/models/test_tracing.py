@@ -394,3 +394,13 @@ def test_threads_count_each_call_once():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(model, [X] * 100))
     assert model(X).item() == 101
+
+
+def test_a_closure_that_only_the_framework_holds_is_watched():
+    jax, scale = need("jax"), 1.0
+    Scaled = type("Scaled", (), {})
+    jax.tree_util.register_pytree_node(Scaled, lambda _: ([scale], None), lambda _, leaves: leaves)
+    model = wrap("jax", lambda: jax.tree.leaves(Scaled())[0])
+    assert model(X).item() == 1
+    scale = 5.0
+    assert (model(X).item(), model.eager_reason) == (5, None)
