@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint docs examples installs newest bench cuda
+.PHONY: demo test lint docs examples installs oldest newest bench cuda
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -31,12 +31,18 @@ examples: $(READY)
 installs: $(READY)
 	$(BIN)/pytest -q -m installs -k "$(ONLY)" tests/test_installs.py
 
+# The tests on the oldest releases that pyproject.toml allows. Frameworks with no release of that time are skipped.
+oldest:
+	$(PYTHON) -m venv --clear build/oldest
+	build/oldest/bin/pip install --quiet -r requirements-oldest.txt .
+	BRIDGES_SKIP_MISSING=1 build/oldest/bin/pytest -q -n 2
+
 # The tests on the newest releases. Paddle lags behind Python, and Flax behind JAX, so theirs are skipped.
 newest:
 	$(PYTHON) -m venv --clear build/newest
 	build/newest/bin/pip install --quiet ".[torch,tensorflow,jax,thinc]" equinox tf_keras lightning \
 		$$(grep -E '^(transformers|huggingface_hub)==' requirements-dev.txt) \
-		hypothesis psutil pyarrow pytest pytest-timeout pytest-xdist scikit-learn tqdm
+		diffrax optimistix hypothesis pandas pillow psutil pyarrow pytest pytest-timeout pytest-xdist scikit-learn tqdm
 	BRIDGES_SKIP_MISSING=1 build/newest/bin/pytest -q -n 2
 
 # wrap-torch2jax compiles C++ on first use, with the ninja in .venv.

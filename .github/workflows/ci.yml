@@ -22,7 +22,7 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
-  # These download models or the newest releases, which can fail with no change here.
+  # These download models or other releases, which can fail with no change here.
   weekly:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
@@ -33,6 +33,7 @@ jobs:
         include:
           - { target: examples, python: "3.11" }
           - { target: installs, python: "3.11" }
+          - { target: oldest, python: "3.11" }
           - { target: newest, python: "3.14" }
     steps:
       - uses: actions/checkout@v4
