@@ -228,3 +228,13 @@ def test_share_gpu_memory():
         check=False,
     )
     assert "DeviceError: jax has already set up its GPU memory" in late.stderr
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "int32", "complex64"])
+@pytest.mark.parametrize("target", ["torch", "jax"])
+def test_a_copy_out_of_tensorflow_stays_on_the_gpu(target, dtype):
+    """TensorFlow's own copy of these dtypes lands on the host."""
+    need("tensorflow"), need(target)
+    values = np.ones(64, dtype)
+    y = br.convert(br.to_tensorflow(native.make("torch", values, "cuda:0")), target, copy=True)
+    assert (native.device_of(y), native.read(y).tolist()) == ("cuda:0", values.tolist())

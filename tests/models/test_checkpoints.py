@@ -189,9 +189,9 @@ def fixture_model():
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_the_files_of_each_version_open_whole(version):
+def test_the_files_of_each_version_open_whole(version, device):
     fixture = Path(__file__).parent / f"version-{version}.safetensors"
-    model = fixture_model()
+    model = fixture_model().to(device)
     optimizer = br.Adam(model, lr=0.05, average_decay=0.5)
     br.load(model, fixture, optimizer=optimizer)
     again, stored = (
@@ -258,8 +258,10 @@ def test_a_full_disk_raises_and_leaves_the_old_file(tmp_path, monkeypatch):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
-def test_one_tensor_at_a_time_is_in_memory(tmp_path):
-    model = br.wrap(torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(16))))  # 1 MB each
+def test_one_tensor_at_a_time_is_in_memory(tmp_path, device):
+    model = br.wrap(torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(16)))).to(
+        device
+    )  # 1 MB each
     br.load(model, io.BytesIO(saved(model)))
     tracemalloc.start()
     with (tmp_path / "model").open("w+b") as file:

@@ -172,9 +172,9 @@ class Recurrent(nn.GRU):
     + [functools.partial(Recurrent, 4, 3)],
     ids=lambda make: str(make.args[0]),
 )
-def test_every_way_to_a_layer_leads_to_the_calls_own_mode_and_parameters(make):
+def test_every_way_to_a_layer_leads_to_the_calls_own_mode_and_parameters(make, device):
     net, twin = make(), make().eval()
-    model, x = br.wrap(net), torch.tensor(X)
+    model, x = br.wrap(net).to(device), torch.tensor(X)
     twin.load_state_dict(net.state_dict())
     own, weight = twin(x), getattr(net, "weight", torch.ones(1)).detach().clone()
     assert_trees_close(model(X), own)
@@ -205,13 +205,13 @@ def test_an_own_train_that_changes_weights_runs_on_the_model_and_is_undone():
 
 
 @pytest.mark.parametrize("through_data", [False, True])
-def test_a_module_that_writes_its_parameters_leaves_the_callers_alone(through_data):
+def test_a_module_that_writes_its_parameters_leaves_the_callers_alone(through_data, device):
     class Clipped(nn.Linear):
         def forward(self, x):
             (self.weight.data if through_data else self.weight.detach()).clamp_(-1, 1)
             return super().forward(x)
 
-    model = br.wrap(Clipped(4, 3, bias=False))
+    model = br.wrap(Clipped(4, 3, bias=False)).to(device)
     for size in (0.5, 5.0, 5.0):
         weight = np.full((3, 4), size, "float32")
         y = model.apply((X,), params={"weight": weight}).y
@@ -219,20 +219,21 @@ def test_a_module_that_writes_its_parameters_leaves_the_callers_alone(through_da
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_a_key_decides_the_draws_of_torch_numpy_and_python_and_leaves_their_generators(training):
-    model = br.wrap(lambda x: x * torch.rand(()) * np.random.rand() * random.random(), framework="torch")
+def test_a_key_decides_the_draws_of_torch_numpy_and_python_and_leaves_their_generators(training, device):
+    draw = functools.partial(torch.rand, (), device=device)
+    model = br.wrap(lambda x: x * draw() * np.random.rand() * random.random(), framework="torch").to(device)
     model.apply((X,), state={}, key=9, training=training)
     br.seed(0)
     first, again, other = (model.apply((X,), state={}, key=key, training=training).y for key in (1, 1, 2))
-    after = torch.rand(()), np.random.rand()
+    after = draw(), np.random.rand()
     br.seed(0)
-    assert_trees_close((first, after), (again, (torch.rand(()), np.random.rand())), rtol=0, atol=0)
+    assert_trees_close((first, after), (again, (draw(), np.random.rand())), rtol=0, atol=0)
     assert not np.allclose(first, other)
 
 
 @pytest.mark.parametrize("name", ["torch", "torch-script", "keras-sequential", "flax-nnx"])
-def test_ctrl_c_at_any_moment_leaves_the_model_whole(name, ctrl_c):
-    guest = build(name)
+def test_ctrl_c_at_any_moment_leaves_the_model_whole(name, ctrl_c, device):
+    guest = build(name, device=device)
     model, own = guest.model, snapshot(guest.model.parameters())
     zeros, handler = {key: 0 * value for key, value in own.items()}, signal.getsignal(signal.SIGINT)
 

@@ -243,16 +243,16 @@ def test_an_nnx_closure_over_the_model_sees_its_trained_weights():
     assert_trees_close(model(X), net(X))
 
 
-def test_an_eager_pass_keeps_its_own_random_numbers():
-    model = br.wrap(lambda x: (x * np.float32(np.random.rand()), x), framework="jax")
+def test_an_eager_pass_keeps_its_own_random_numbers(device):
+    model = br.wrap(lambda x: (x * np.float32(np.random.rand()), x), framework="jax").to(device)
     (y, _), backward = model.forward(X)
     assert_trees_close(backward((X, None)), y)
 
 
 @pytest.mark.parametrize("compile", [None, False])
 @pytest.mark.parametrize("name", ["jax-function", "flax-nnx"])
-def test_threads_never_see_each_others_parameters(name, compile):
-    model = build(name, compile=compile).model
+def test_threads_never_see_each_others_parameters(name, compile, device):
+    model = build(name, device=device, compile=compile).model
     zeros = {key: np.zeros(value.shape, "float32") for key, value in model.parameters().items()}
     expected = model(X)
 
@@ -266,8 +266,8 @@ def test_threads_never_see_each_others_parameters(name, compile):
         list(pool.map(work, range(24)))
 
 
-def test_threads_that_train_each_get_their_own_key():
-    model = br.wrap(lambda x, key: jax.random.uniform(key), framework="jax")
+def test_threads_that_train_each_get_their_own_key(device):
+    model = br.wrap(lambda x, key: jax.random.uniform(key), framework="jax").to(device)
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: model.forward(X)[0].item(), range(200)))) == 200
 
@@ -301,8 +301,8 @@ def test_nnx_still_has_the_private_attributes_that_we_read():
 
 
 @pytest.mark.parametrize("name", ["jax-function", "flax-nnx"])
-def test_a_batch_of_calls_is_one_compiled_call(name):
-    model, xs = build(name).model, np.stack([X, 2 * X, 3 * X])
+def test_a_batch_of_calls_is_one_compiled_call(name, device):
+    model, xs = build(name, device=device).model, np.stack([X, 2 * X, 3 * X])
     expected, dxs = zip(*((y, backward(DY)) for y, backward in map(model.forward, xs)))
     plan = model.plan(Signature(training=False, records=True, is_hosted=True, state=()))
     done = plan((), (), None, (xs,), {}, batch=3)
@@ -328,11 +328,11 @@ def test_a_trial_leaves_no_trace(needs_values):
     assert (np.random.rand(), random.random()) == (np.random.RandomState(0).rand(), random.Random(0).random())
 
 
-def test_a_second_derivative_belongs_to_its_own_forward_pass():
+def test_a_second_derivative_belongs_to_its_own_forward_pass(device):
     power = 3
-    model = br.wrap(lambda x: (x**power).sum(), framework="jax")
+    model = br.wrap(lambda x: (x**power).sum(), framework="jax").to(device)
     torch = need("torch")
-    x = torch.tensor(X, requires_grad=True)
+    x = torch.tensor(X, device=device, requires_grad=True)
     y = br.as_torch(model)(x)
     power = 5
     [slope] = torch.autograd.grad(y, x, create_graph=True)
@@ -352,8 +352,8 @@ def test_a_closure_over_shared_memory_sees_a_write_to_it():
 
 
 @pytest.mark.parametrize("compile", [None, False])
-def test_a_step_reuses_no_gradient_that_someone_else_holds(compile):
-    model = br.wrap(lambda p, x: x + p[0] + p[1], framework="jax", params=[X, X], compile=compile)
+def test_a_step_reuses_no_gradient_that_someone_else_holds(compile, device):
+    model = br.wrap(lambda p, x: x + p[0] + p[1], framework="jax", params=[X, X], compile=compile).to(device)
     optimizer, dy = br.SGD(model, lr=1.0), jax.numpy.ones(X.shape)
     held = []
     for look in (model.gradients, lambda: copy.deepcopy(model).gradients(), dict):

@@ -163,7 +163,8 @@ def test_other_weights_and_precision_show_on_no_other_thread():
         seen = layer.dense(X), layer.losses, layer.dense.get_config(), copy.deepcopy(layer.dense.dtype_policy)
         barrier.wait(20)
     assert_trees_close(seen[0], X, rtol=1e-6)
-    assert seen[1:] == ([], config, policy) and layer.dense.dtype_policy is policy
+    assert seen[1:] == ([], config, policy)
+    assert layer.dense.dtype_policy is policy
     assert_trees_close(pending.result()[0], 3 * X, rtol=2e-2)
     assert not np.allclose(pending.result()[0], 3 * X, rtol=1e-5)
 
@@ -176,10 +177,10 @@ def test_two_threads_run_side_by_side_with_their_own_penalties():
 
 
 @pytest.mark.parametrize("compile", [None, False])
-def test_other_state_is_updated_in_place_of_the_models_own(compile):
+def test_other_state_is_updated_in_place_of_the_models_own(compile, device):
     norm = layers.BatchNormalization(momentum=0.5)
     norm.build((None, 4))
-    model = br.wrap(norm, compile=compile)
+    model = br.wrap(norm, compile=compile).to(device)
     state = {"moving_mean": np.full(4, 2, "float32"), "moving_variance": np.ones(4, "float32")}
     _, new, _, vjp = model.apply((X,), params={"gamma": np.full(4, 3, "float32")}, state=state)
     normalized = (X - X.mean(0)) / np.sqrt(X.var(0) + norm.epsilon)

@@ -18,8 +18,8 @@ def round_trip(thing):
 
 
 @pytest.mark.parametrize("name", [name for name in GUESTS if name not in REFUSED])
-def test_every_guest_comes_back_with_its_weights_state_and_generators(name):
-    model, x = build(name, name in NOISY).model, data(2, 4)
+def test_every_guest_comes_back_with_its_weights_state_and_generators(name, device):
+    model, x = build(name, name in NOISY, device).model, data(2, 4)
     twin = round_trip(model)
     found, expected = ({key: w.read() for key, w in each.weights().items()} for each in (twin, model))
     assert_trees_close(found, expected, rtol=0, atol=0)
@@ -107,8 +107,8 @@ def test_a_jax_function_keeps_its_state():
 
 
 @pytest.mark.parametrize("name", [name for name in ONE_OF_EACH if name != "paddle"])
-def test_an_optimizer_goes_on_where_it_was(name):
-    model = br.chain(with_own_sgd(name, 0.05, momentum=0.9), torch.nn.Linear(3, 3))
+def test_an_optimizer_goes_on_where_it_was(name, device):
+    model = br.chain(with_own_sgd(name, 0.05, momentum=0.9), torch.nn.Linear(3, 3)).to(device)
     optimizer = br.Adam(model, lr=0.05, average_decay=0.5, groups={"1.bias": {"amsgrad": True}})
     train(model, optimizer, 2)
     twin, again = round_trip((model, optimizer))

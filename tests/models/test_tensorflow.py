@@ -214,8 +214,8 @@ class Squashed(tf.Module):
 
 
 @pytest.mark.parametrize("compile", [None, False])
-def test_threads_call_one_module_on_their_own_weights(compile):
-    model = br.wrap(module := Squashed(), compile=compile)
+def test_threads_call_one_module_on_their_own_weights(compile, device):
+    model = br.wrap(module := Squashed(), compile=compile).to(device)
 
     def work(w):
         params = {"w": np.array(w, "float32")} if w != 0.5 else None
@@ -238,8 +238,8 @@ def test_eager_inference_runs_side_by_side():
 
 @pytest.mark.parametrize("compile", [None, False])
 @pytest.mark.parametrize("recomputes", [False, True])
-def test_backward_after_an_assignment_is_its_own_passes_or_raises(compile, recomputes):
-    model = br.wrap(module := Squashed(recomputes), compile=compile)
+def test_backward_after_an_assignment_is_its_own_passes_or_raises(compile, recomputes, device):
+    model = br.wrap(module := Squashed(recomputes), compile=compile).to(device)
     backward = model.forward(X)[1]
     module.w.assign_add(1)
     if recomputes and compile is False:
@@ -295,8 +295,8 @@ def test_a_pure_call_refuses_a_global_generator(compile, library):
         model.apply((X,), state={}, key=0)
 
 
-def test_a_trace_follows_the_global_seed():
-    model, draws = br.wrap(lambda x: tf.random.normal(x.shape), framework="tensorflow"), []
+def test_a_trace_follows_the_global_seed(device):
+    model, draws = br.wrap(lambda x: tf.random.normal(x.shape), framework="tensorflow").to(device), []
     for seed in (1, 2, 1, 2):
         tf.random.set_seed(seed)
         draws.append(model(X))
@@ -387,9 +387,9 @@ def check_batch(model, x, per_example):
 
 
 @pytest.mark.parametrize("name", ["keras-sequential", "tf-module"])
-def test_a_batch_is_one_call(name):
+def test_a_batch_is_one_call(name, device):
     is_keras = name.startswith("keras")
-    check_batch(build(name, noisy=is_keras).model, data(3, 6, 4), is_keras)
+    check_batch(build(name, noisy=is_keras, device=device).model, data(3, 6, 4), is_keras)
 
 
 def test_a_trial_leaves_no_trace():

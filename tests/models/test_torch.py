@@ -159,31 +159,31 @@ class Checkpointed(nn.Module):
 
 
 @pytest.mark.parametrize("training", [None, False])
-def test_a_reentrant_checkpoint_loses_no_gradient(training):
+def test_a_reentrant_checkpoint_loses_no_gradient(training, device):
     need("torch.utils.checkpoint")
     module, ids = Checkpointed(), np.arange(6)
     module(torch.tensor(ids)).backward(torch.tensor(DY))
     expected = {name: p.grad for name, p in module.named_parameters()}
     module.zero_grad()
-    model = br.wrap(module, training=training)
+    model = br.wrap(module, training=training).to(device)
     assert_trees_close(model.apply((ids,)).vjp(DY)[1], expected)
     assert not model.gradients()
     model.forward(ids)[1](DY, inputs=False)
     assert_trees_close(model.gradients(), expected)
 
 
-def test_gradient_hooks_run_once_and_see_a_real_backward():
+def test_gradient_hooks_run_once_and_see_a_real_backward(device):
     module, seen = nn.Linear(4, 3), []
     expected = native_gradients(module, module(torch.tensor(X)), DY)
     module.weight.register_hook(lambda gradient: -gradient)
     module.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
-    model = br.wrap(module)
+    model = br.wrap(module).to(device)
     model.forward(X)[1](DY, inputs=False)
     assert_trees_close((module.weight.grad, seen), (-expected["weight"], [expected["bias"]]))
     assert_trees_close(model.apply((X,)).vjp(DY)[1]["weight"], -expected["weight"])
 
 
-def test_a_gradient_that_is_a_view_of_dy_is_not_the_callers_memory():
+def test_a_gradient_that_is_a_view_of_dy_is_not_the_callers_memory(device):
     class Shift(nn.Module):
         def __init__(self):
             super().__init__()
@@ -192,8 +192,8 @@ def test_a_gradient_that_is_a_view_of_dy_is_not_the_callers_memory():
         def forward(self):
             return self.shift.view(6, 3)
 
-    for dy in (DY.copy(), torch.tensor(DY)):
-        model = br.wrap(Shift())
+    for dy in (DY.copy(), torch.tensor(DY, device=device)):
+        model = br.wrap(Shift()).to(device)
         model.forward()[1](dy)
         dy[...] = 0
         assert_trees_close(model.gradients()["shift"], DY.ravel())
@@ -208,7 +208,7 @@ def test_a_module_that_a_function_closes_over_gets_no_gradient():
         assert module.weight.grad is None
 
 
-def test_a_model_that_differentiates_inside():
+def test_a_model_that_differentiates_inside(device):
     class ForceField(nn.Sequential):
         def forward(self, x):
             energy = super().forward(x.requires_grad_()).sum()
@@ -216,7 +216,7 @@ def test_a_model_that_differentiates_inside():
 
     module = ForceField(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1, bias=False))
     force = module(torch.tensor(X))
-    expected, model = native_gradients(module, force, X), br.wrap(module)
+    expected, model = native_gradients(module, force, X), br.wrap(module).to(device)
     assert_trees_close(model(X), force)
     assert_trees_close(model.apply((X,), inputs=False).vjp(X, inputs=False)[1], expected)
     model.forward(X)[1](X)

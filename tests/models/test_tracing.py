@@ -280,10 +280,10 @@ def torchs_generator():
     ],
 )
 @every_engine
-def test_each_call_writes_and_draws_exactly_once(engine, case):
+def test_each_call_writes_and_draws_exactly_once(engine, case, device):
     factor = case()
     expected = [factor() for _ in range(25)]
-    model = wrap(engine, case())
+    model = wrap(engine, case()).to(device)
     np.testing.assert_allclose([model(X).item() for _ in range(25)], expected, rtol=1e-6)
     assert model.eager_reason.startswith("it ")
 
@@ -302,9 +302,9 @@ def test_clocks_printing_and_unseeded_generators_run_eagerly(engine, capsys):
 
 
 @every_engine
-def test_what_a_call_does_not_use_keeps_it_compiled(engine):
+def test_what_a_call_does_not_use_keeps_it_compiled(engine, device):
     config = argparse.Namespace(verbose=False, log=io.StringIO(), scale=2.0)
-    model = wrap(engine, lambda: print(time.time()) if config.verbose else config.scale)
+    model = wrap(engine, lambda: print(time.time()) if config.verbose else config.scale).to(device)
     for scale in ("2", "3", "2", "3"):
         config.scale = float(scale)
         assert model(X).item() == config.scale
@@ -324,12 +324,12 @@ def test_compile_true_runs_the_python_code_once(engine):
     assert [model(X).item() for _ in range(3)] == [1, 1, 1]
 
 
-def test_a_custom_gradient_is_watched():
+def test_a_custom_gradient_is_watched(device):
     jax = need("jax")
     read, change = a_closure()
     reverse = jax.custom_vjp(lambda x: x)
     reverse.defvjp(lambda x: (x, None), lambda _, dy: (-read() * dy,))
-    model = br.wrap(lambda x: reverse(x), framework="jax")
+    model = br.wrap(lambda x: reverse(x), framework="jax").to(device)
     assert model.forward(X)[1](X).item() == -1
     change()
     assert model.forward(X)[1](X).item() == -5
