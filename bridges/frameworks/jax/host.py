@@ -1,5 +1,6 @@
 """Any model as a pure JAX function."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -30,6 +31,8 @@ class JaxHost:
     def __init__(self, model: Model, output_shapes: Any = None) -> None:
         self._hosted = HostedModel(model, output_shapes)
         self._leaves: dict[str, jax.Array] | None = None
+        if register := getattr(sys.modules.get("flax.nnx"), "register_data_type", None):
+            register(JaxHost)  # Else NNX refuses it as an attribute, since it has leaves.
 
     @property
     def guest(self) -> Model:

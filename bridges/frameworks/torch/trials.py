@@ -1,5 +1,6 @@
 """Finds the shapes of a torch guest's outputs, and leaves no trace on it."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -29,7 +30,9 @@ def try_out(work: Callable[[], Result], model: Any, spared: Iterable[Any], is_ab
         spared: Modules that `work` does not write to. Other threads may be writing to them.
     """
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    roots, spared = [model, *{type(module).forward for module in modules}], list(spared)
+    # TorchScript's classes have a descriptor there, which fails without an instance.
+    forwards = [inspect.getattr_static(cls, "forward") for cls in set(map(type, modules))]
+    roots, spared = [model, *forwards], list(spared)
     if is_abstract:
         try:
             with undoing_writes(roots, _is_module, spared), internals.fake_tensors(), _KnownShapes():
