@@ -170,6 +170,7 @@ def test_linen_variables_with_no_params(collection):
 
 def test_nnx_variables_are_found_wherever_nnx_finds_them():
     nnx = need("flax.nnx")
+    pytest.importorskip("flax", minversion="0.12.1")
     Pair = jax.tree_util.register_dataclass(
         dataclasses.make_dataclass("Pair", ["first", "second"], slots=True)
     )
@@ -217,7 +218,7 @@ def test_what_an_nnx_model_writes_to_itself_is_kept():
 
         def __call__(self, x):
             self.calls += 1
-            self.steps.set_value(self.steps.get_value() + 1)
+            self.steps.copy_from(nnx.Variable(self.steps + 1))
             self.seen.append(len(x))
             self.linear.bias[...] += 1
             self.sow(nnx.Intermediate, "hidden", hidden := self.linear(x))
@@ -294,10 +295,11 @@ def test_jax_still_knows_the_option_that_turns_command_buffers_off():
 def test_nnx_still_has_the_private_attributes_that_we_read():
     from bridges.frameworks.jax import internals
 
+    pytest.importorskip("flax", minversion="0.12.1")
     linear = need("flax.nnx").Linear(1, 1, rngs=need("flax.nnx").Rngs(0))
     assert getattr(linear.kernel, internals.NNX_VALUE) is linear.kernel.get_raw_value()
     assert isinstance(getattr(linear.kernel, internals.NNX_METADATA), dict)
-    assert vars(linear).keys() >= set(internals.NNX_BOOK_KEEPING)
+    assert {name for name in vars(linear) if name.startswith("_")} <= set(internals.NNX_BOOK_KEEPING)
 
 
 @pytest.mark.parametrize("name", ["jax-function", "flax-nnx"])

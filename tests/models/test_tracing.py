@@ -132,8 +132,9 @@ def a_cached_object():
 
 
 def an_nnx_variable():
-    variable = need("flax.nnx").Variable(np.float32(1))
-    return lambda: float(variable.get_value()), lambda: variable.set_value(np.float32(5))
+    nnx = need("flax.nnx")
+    variable = nnx.Variable(np.float32(1))
+    return lambda: float(variable[...]), lambda: variable.copy_from(nnx.Variable(np.float32(5)))
 
 
 def a_torch_tensor():

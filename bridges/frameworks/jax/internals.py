@@ -63,10 +63,6 @@ def has_value_in(variable: object, name: str) -> bool:
     return isinstance(getattr(variable, name, None), jax.Array)
 
 
-NNX_VALUE, NNX_METADATA, NNX_TRACE_STATE, KERAS_VALUE = (
-    "_raw_value",
-    "_var_metadata",
-    "_pytree__state",
-    "_value",
-)
-NNX_BOOK_KEEPING = (NNX_TRACE_STATE, "_pytree__nodes")
+KERAS_VALUE, NNX_VALUE, NNX_METADATA = "_value", "_raw_value", "_var_metadata"
+NNX_TRACE_STATE = ("_pytree__state", "_object__state")  # The second is the name before Flax 0.11.
+NNX_BOOK_KEEPING = (*NNX_TRACE_STATE, "_pytree__nodes")

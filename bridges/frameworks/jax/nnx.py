@@ -14,7 +14,7 @@ from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
 from bridges.frameworks.jax import internals
 from bridges.frameworks.jax.flags import is_in_eval_as_a_whole
-from bridges.frameworks.jax.replicas import Replica
+from bridges.frameworks.jax.replicas import Part, Replica, raw_value, set_raw_value
 from bridges.frameworks.jax.trees import with_distinct_names
 from bridges.frameworks.jax.weights import JaxWeight, as_data, like
 from bridges.models.guest import Inputs, Mode, Outputs
@@ -44,19 +44,19 @@ class NnxWeight(JaxWeight):
 
 
 def _get_leaf(variable: nnx.Variable[Any], index: int) -> Array:
-    leaf = jax.tree.leaves(variable.get_raw_value())[index]
+    leaf = jax.tree.leaves(raw_value(variable))[index]
     if isinstance(leaf, jax.Array):
         return leaf
     return jnp.array(leaf) if isinstance(leaf, np.ndarray) else leaf[...]
 
 
 def _put_leaf(variable: nnx.Variable[Any], index: int, array: Array) -> None:
-    leaves, structure = jax.tree.flatten(variable.get_raw_value())
+    leaves, structure = jax.tree.flatten(raw_value(variable))
     if _is_reference(leaves[index]):
         leaves[index][...] = array
     else:
         leaves[index] = array
-        variable.set_raw_value(jax.tree.unflatten(structure, leaves))
+        set_raw_value(variable, jax.tree.unflatten(structure, leaves))
 
 
 def _is_reference(leaf: object) -> bool:
@@ -66,7 +66,7 @@ def _is_reference(leaf: object) -> bool:
 def _weights_in(variable: nnx.Variable[Any]) -> dict[str, NnxWeight]:
     """Return the weights by their path in the variable. State that is a tree, as `sow` makes, has none."""
     found = {}
-    for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(variable.get_raw_value())):
+    for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(raw_value(variable))):
         is_array = isinstance(leaf, jax.Array | np.ndarray) or _is_reference(leaf)
         if is_array and (not path or isinstance(variable, nnx.Param)):
             weight = NnxWeight.of(variable, index) if index else NnxWeight.of(variable)
@@ -92,10 +92,11 @@ class NnxGuest(WatchedGuest):
         self._frozen = [] if is_in_eval else [pair for pair in flags if getattr(*pair)]
 
     def is_part(self, node: Any) -> bool:
-        return isinstance(node, nnx.Pytree)
+        return isinstance(node, Part)
 
     def named_parts(self, node: Any) -> Mapping[str, Any]:
-        return {str(index): item for index, item in enumerate(node)} if isinstance(node, nnx.List) else {}
+        is_list: bool = isinstance(node, getattr(nnx, "List", ()))
+        return {str(index): item for index, item in enumerate(node)} if is_list else {}
 
     def weights(self) -> Mapping[str, Weight]:
         # A variable may have been given a NumPy array, or its first array.
@@ -112,7 +113,7 @@ class NnxGuest(WatchedGuest):
         self._readers = [
             functools.partial(getattr, v, internals.NNX_VALUE)
             if internals.has_value_in(v, internals.NNX_VALUE)
-            else v.get_raw_value
+            else functools.partial(raw_value, v)
             for _, v in variables
         ]
         self._kinds = list(map(type, map(operator.call, self._readers)))

@@ -17,7 +17,6 @@ from bridges.frameworks.jax.pullbacks import (
     Function,
     Linearization,
     ResidualPullback,
-    conjugated,
     is_inexact,
     replaced,
 )
@@ -26,8 +25,6 @@ from bridges.models.calls import Call
 from bridges.models.guest import Outputs
 from bridges.models.traces import same_results
 from bridges.models.watched import WatchedGuest
-
-__all__ = ["EagerProgram", "Layout", "Program", "conjugated"]
 
 
 @jax.tree_util.register_static

@@ -11,6 +11,22 @@ from bridges.models.tracing.places import MISSING, is_same
 
 _VALUE = "value"
 
+# Flax 0.10 and 0.11, which go with the oldest JAX that we support, have other names for these.
+Part: Any = getattr(nnx, "Pytree", None) or nnx.Object
+_HAS_ACCESSORS = hasattr(nnx.Variable, "get_raw_value")
+
+
+def raw_value(variable: nnx.Variable[Any]) -> Any:
+    """Return what a variable holds, without running its hooks."""
+    return variable.get_raw_value() if _HAS_ACCESSORS else variable.raw_value
+
+
+def set_raw_value(variable: nnx.Variable[Any], value: object) -> None:
+    if _HAS_ACCESSORS:
+        variable.set_raw_value(value)
+    else:
+        variable.raw_value = value
+
 
 class Write(NamedTuple):
     """An attribute that the call has set or deleted, or the value of a variable that is no weight."""
@@ -28,7 +44,7 @@ class Replica:
     def __init__(self, owner: nnx.Module) -> None:
         self.root = nnx.clone(owner)
         graphs = zip(nnx.iter_graph(owner), nnx.iter_graph(self.root))
-        self._pairs = [(a, b) for (_, a), (_, b) in graphs if isinstance(a, nnx.Pytree | nnx.Variable)]
+        self._pairs = [(a, b) for (_, a), (_, b) in graphs if isinstance(a, Part | nnx.Variable)]
         self._twins = {id(original): twin for original, twin in self._pairs}
         self._originals = {id(twin): original for original, twin in self._pairs}
 
@@ -70,7 +86,7 @@ class Replica:
             except _HasNoValue:
                 return
             if isinstance(original, nnx.Variable):
-                original.set_raw_value(value)
+                set_raw_value(original, value)
             elif value is MISSING:
                 vars(original).pop(name, None)
             else:
@@ -83,7 +99,7 @@ class Replica:
             if id(node) in self._originals:
                 return self._originals[id(node)]
             if isinstance(node, nnx.Variable):
-                return node.copy(self._outside(node.get_raw_value()))
+                return type(node).from_metadata(self._outside(raw_value(node)), dict(node.get_metadata()))
             if isinstance(node, jax.core.Tracer) and (node := node.to_concrete_value()) is None:
                 raise _HasNoValue
             return node
@@ -95,5 +111,5 @@ class Replica:
 
 def _fields(node: Any) -> dict[str, Any]:
     if isinstance(node, nnx.Variable):
-        return {_VALUE: node.get_raw_value()}
-    return {name: value for name, value in vars(node).items() if name != NNX_TRACE_STATE}
+        return {_VALUE: raw_value(node)}
+    return {name: value for name, value in vars(node).items() if name not in NNX_TRACE_STATE}
