@@ -1,5 +1,6 @@
 """`make cuda` gets few minutes on a GPU, so all that a CPU can show of it is tried here."""
 
+import subprocess
 import sys
 import time
 from operator import attrgetter
@@ -9,8 +10,8 @@ import pytest
 from benchmarks.cuda import rows
 from benchmarks.cuda.runs import PytestRun
 from benchmarks.cuda.summary import format_report
-from benchmarks.measure import Timing, check_case
-from tests.native import need
+from benchmarks.measure import check_case
+from tests.native import ROOT, need
 
 # The peer is no dependency of the tests, and would first compile its C++.
 DRY_CASES = [case for case in rows.cases("cpu") if "wrap_torch2jax" not in case.needs]
@@ -38,14 +39,19 @@ def test_both_sides_of_a_gpu_row_agree_in_a_dry_run(case, monkeypatch):
     check_case(case)
 
 
-def test_a_row_records_its_timing_or_names_what_it_lacks(monkeypatch):
-    need("torch")
-    case, recorded = rows.crossing_case("numpy", "torch", 4, "cpu")._replace(seconds=1e-4), {}
-    rows.test_speed(case, recorded.__setitem__)
-    assert (type(recorded["timing"]), recorded["timing"].work) == (Timing, "numpy -> torch, 16 B")
+def test_a_row_names_the_framework_that_it_lacks(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(pytest.skip.Exception, match="torch is not installed"):
-        rows.test_speed(case, recorded.__setitem__)
+        rows.test_speed(rows.crossing_case("numpy", "torch", 4, "cpu"), record_property=None)
+
+
+def test_a_dry_run_reports_its_timings(tmp_path):
+    need("torch")
+    options = ["--dry-run", "--only", "numpy and torch", "--report", str(tmp_path / "report.md")]
+    subprocess.run([sys.executable, "-m", "benchmarks.cuda", *options], cwd=ROOT, check=True)
+    report = (tmp_path / "report.md").read_text()
+    assert "| benchmark | 2 | 0 | 0 | 0 | 0 | 0 | 0 |" in report
+    assert "| torch -> numpy, 256 B | from_dlpack |" in report
 
 
 def start(folder, source, test_seconds):

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from bridges.clashes import installed_versions
 END_OF_TESTS, END_OF_BENCHMARK = 270, 460
 TEST_SECONDS, ROW_SECONDS = 60, 90
 NEEDED = {"xdist": "pytest-xdist", "hypothesis": "hypothesis", "psutil": "psutil", "optree": "optree"}
-REPORTED = ("numpy", "cupy", "torch", "tensorflow", "keras", "jax", "flax", "transformers", "wrap-torch2jax")
+REPORTED = r"(numpy|cupy.*|torch|tensorflow(-cpu)?|keras|jax|flax|transformers|wrap-torch2jax)"
 
 
 def is_installed(module: str) -> bool:
@@ -38,7 +39,7 @@ def list_gpus() -> str:
 def describe_machine(is_dry: bool) -> str:
     device = "A dry run on the CPU, which says nothing about a GPU" if is_dry else list_gpus()
     versions = [
-        " ".join(pair) for pair in sorted(installed_versions().items()) if pair[0].startswith(REPORTED)
+        " ".join(pair) for pair in sorted(installed_versions().items()) if re.fullmatch(REPORTED, pair[0])
     ]
     return f"{device}. Python {platform.python_version()}, {', '.join(versions)}."
 

@@ -110,4 +110,4 @@ def cases(device):
 def test_speed(case, record_property):
     if missing := [name for name in case.needs if importlib.util.find_spec(name) is None]:
         pytest.skip(f"{missing[0]} is not installed")
-    record_property("timing", time_case(case))
+    record_property("timing", tuple(time_case(case)))  # A worker can send on only built-in types.

@@ -52,8 +52,9 @@ class PytestRun:
         status = self.process.returncode
         self.stop()
         entries = journal.read_journal(self.folder, was_cut_off=status is None)
-        is_explained = any(entry.outcome not in ("passed", "skipped") for entry in entries)
-        if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) and not is_explained:
+        has_problems = any(entry.outcome in ("failed", "hung", "aborted", "cut off") for entry in entries)
+        is_in_order = status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+        if not is_in_order and not (has_problems and status in (None, pytest.ExitCode.TESTS_FAILED)):
             output = (self.folder / "output").read_text(errors="replace")
             entries.append(journal.Entry("pytest itself", "cut off" if status is None else "failed", output))
         return entries
