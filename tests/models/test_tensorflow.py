@@ -8,7 +8,6 @@ import pytest
 import bridges as br
 from bridges.autodiff.traced import TracedArrays
 from bridges.frameworks import nonpublic
-from bridges.frameworks.tensorflow import internals
 from bridges.hosts.direct import call_directly
 from bridges.hosts.steps import Forward, split_call
 from bridges.hosts.transforms import Batched, Gradient
@@ -19,6 +18,7 @@ from tests.native import need
 
 tf = need("tensorflow")
 keras = need("keras")
+internals = need("bridges.frameworks.tensorflow.internals")
 pytestmark = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs Keras on TensorFlow")
 X = data(6, 4)
 
