@@ -50,6 +50,7 @@ class Guest:
     runs_eagerly = False
     is_immutable = False  # the weights are then the guest's own, and the user's object never changes
     has_mixed_precision = True
+    may_gain_weights = False  # Whether a call may create parameters, even after `build`.
     may_draw = True  # False only if it is certain not to draw from any global generator.
     casts_itself = False  # for mixed precision, in place of the engine
 

@@ -103,7 +103,7 @@ class StagePlan:
             result = shim.randomness.call(shim.isolated, call, seed, self.seeds)
         else:
             result = shim.execute(call) if shim.isolates else shim.isolated(call)
-        if result is None:
+        if result is None or (is_recorded and guest.may_gain_weights and self._has_gained_parameters()):
             return AGAIN
         if run.values:
             carried = list(filter(run.values.__contains__, self.state))
@@ -158,6 +158,13 @@ class StagePlan:
         is_guarded = not shim.trusting and (run.tape is not None or self.guest.writes_inputs())
         why = "the stage may keep it or write to it" if is_guarded else None
         return special.admit(leaf, arrays, shim.arrays, device, self._narrows(), why, is_lone)
+
+    def _has_gained_parameters(self) -> bool:
+        """Whether the call has created parameters, which its pullback would then leave out."""
+        weights = self.guest.weights()
+        return weights is not self.weights and sum(w.is_parameter for w in weights.values()) > len(
+            self.parameters
+        )
 
     def _narrows(self) -> bool:
         """Whether float64 inputs become float32."""

@@ -276,3 +276,16 @@ def test_a_wrapped_ddp_module_averages_over_its_processes(tmp_path):
         os._exit(os.waitpid(child, 0)[1] and 1 if child else 0)
     """
     run_python(code, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_a_layer_that_forward_creates_gets_its_gradient():
+    class Late(nn.Module):
+        def forward(self, x):
+            if not hasattr(self, "dense"):
+                self.dense = nn.Linear(x.shape[1], 3)
+            return self.dense(x)
+
+    module = Late()
+    model = br.wrap(module)
+    model.forward(X)[1](DY, inputs=False)
+    assert_trees_close(model.gradients(), native_gradients(module, module(torch.tensor(X)), DY))

@@ -99,6 +99,7 @@ class ModuleGuest(Guest):
             type(module).__module__.startswith("torch.nn.modules") and "forward" not in vars(module)
             for module in tree.modules
         )
+        self.may_gain_weights = not self.is_stock
         self.may_draw = not self.is_stock or any(map(_draws, tree.modules))
         self.recurrent = [
             index for index, module in enumerate(tree.modules) if isinstance(module, nn.RNNBase)

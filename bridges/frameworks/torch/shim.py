@@ -147,11 +147,7 @@ class PyTorchShim(Shim):
             return self.in_place(call, lambda call: self._run(call, None, runner))
         needs_leaves = bool(call.tracked or call.weights) and call.replayable
         work = functools.partial(self._run, call, None, runner, needs_leaves)
-        return (
-            try_out(work, guest.model, (), type(guest) is Guest)
-            if call.is_trial and type(guest) is Guest
-            else work()
-        )
+        return try_out(work, guest.model, (), type(guest) is Guest) if call.is_trial else work()
 
     def _run(self, call: Call, root: Any, runner: Runner | None, needs_leaves: bool = False) -> Result:
         """Call a module's `root`, or else the `runner`, under torch's autograd."""
