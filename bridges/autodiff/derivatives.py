@@ -1,5 +1,6 @@
 """What a forward pass leaves behind."""
 
+import threading
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import compress
 from operator import attrgetter
@@ -15,6 +16,7 @@ from bridges.autodiff.values import Slot, Value, slot_of, to_host
 from bridges.autodiff.weights import Weight
 from bridges.errors import BackwardError
 
+_accumulating = threading.RLock()  # Passes that finish on two threads must both count.
 _SOURCES_AND_WEIGHT_COUNT = attrgetter("sources", "weight_count")
 
 
@@ -56,13 +58,14 @@ class Derivative:
                 "this backward has already run. Call forward again, or add up the gradients and pass the sum"
             )
         dx, walk = self._walk(dy, 1.0, inputs, retain=False, stores=True)
-        for weight, gradient in walk.by_weight.items():
-            if weight.gradient is not None:
-                weight.gradient = weight.gradient + gradient
-            elif weight.arrays.mutable:
-                weight.gradient = weight.own(gradient, walk.is_fresh)
-            else:
-                weight.gradient = gradient
+        with _accumulating:
+            for weight, gradient in walk.by_weight.items():
+                if weight.gradient is not None:
+                    weight.gradient = weight.gradient + gradient
+                elif weight.arrays.mutable:
+                    weight.gradient = weight.own(gradient, walk.is_fresh)
+                else:
+                    weight.gradient = gradient
         return dx
 
     def vjp(

@@ -26,7 +26,8 @@ class _Transpose(Pullback):
     ) -> None:
         self.arrays = outputs[0].arrays
         self.forward, self.transpose, self.inputs, self.outputs = forward, transpose, inputs, outputs
-        self.unrelated = unrelated  # leading sources on which a linear map's gradient does not depend
+        # A linear map's gradient does not depend on its inputs, which are the first so many sources.
+        self.unrelated = unrelated
 
     def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
         given = cotangents[-len(self.outputs) :]
@@ -60,7 +61,7 @@ def _linear(tape: Tape | None, inputs: list[Value], forward: _Map, transpose: _M
 
 
 def _together(values: Sequence[Value]) -> list[Value]:
-    """The values in the place of the first, and in one dtype."""
+    """Return the values in the place of the first, and in one dtype."""
     arrays, device = values[0].arrays, values[0].device
     dtype = arrays.narrowed(common_dtype({value.dtype for value in values}))
     return [value.moved(arrays, device, dtype) for value in values]
@@ -124,7 +125,7 @@ def split_rows(tape: Tape | None, value: Value, sizes: Sequence[int]) -> list[Va
     fresh = value.fresh
     parts = _linear(tape, [value], cut, join, new=False)
     for part in parts:
-        part.fresh = fresh  # they do not overlap
+        part.fresh = fresh  # The parts do not overlap.
     return parts
 
 
@@ -186,7 +187,7 @@ def unstack(tape: Tape | None, value: Value) -> list[Value]:
 
 
 def pick_rows(tape: Tape | None, value: Value, rows: HostArray) -> Value:
-    """The rows at these indices, each at most once. -1 stands for a row of zeros."""
+    """Return the rows at these indices, each at most once. -1 stands for a row of zeros."""
     arrays, device = value.arrays, value.device
     inverse = np.full(value.shape[0], -1)
     inverse[rows[rows >= 0]] = np.flatnonzero(rows >= 0)

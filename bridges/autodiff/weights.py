@@ -39,7 +39,7 @@ class Weight:
 
     @classmethod
     def of(cls, holder: Any, *key: Any) -> Self:
-        """The one handle for `holder`, so that tied and shared weights are known as such."""
+        """Return the one handle for `holder`, so that tied and shared weights are known as such."""
         identity = (id(holder), *key)
         handle: Self | None = _handles.get(identity)
         if handle is None:
@@ -61,7 +61,7 @@ class Weight:
 
     @property
     def placement(self) -> Hashable:
-        """Changes when the device or the dtype does. It is read at each step."""
+        """A value that changes when the device or the dtype does. Every step reads it, so keep it cheap."""
         array = self.read()
         return self.arrays.device(array), array.dtype
 
@@ -78,7 +78,7 @@ class Weight:
         return tuple(self.read().shape)
 
     def read(self) -> Array:
-        """The current value, not copied."""
+        """Return the current value, with no copy."""
         raise NotImplementedError
 
     def bind(self, array: Array) -> None:
@@ -118,11 +118,11 @@ class Weight:
         return gradient if is_fresh else Value(gradient, self.arrays).give(self.arrays, self.device)
 
     def fit(self, name: str, given: Any, why: str | None) -> Array:
-        """A user's array in this weight's framework, device and dtype. `why` forces a copy."""
+        """Return a user's array in this weight's framework, device and dtype. `why` forces a copy."""
         return Value(*resolve(given, self.check(name, given))).to(self.arrays, self.device, self.dtype, why)
 
     def check(self, name: str, given: Any) -> Arrays:
-        """The framework of a user's array, which must have this weight's shape."""
+        """Return the framework of a user's array, which must have this weight's shape."""
         arrays = arrays_of(given)
         if arrays is None:
             raise ArgumentError(
@@ -186,7 +186,7 @@ def match(weights: Mapping[str, Weight], given: Mapping[str, Any], why: str | No
 
 
 def check_fit(weights: Mapping[str, Weight], given: Mapping[str, Any]) -> None:
-    """The errors of `match`, for arrays that have no values yet."""
+    """Raise the errors that `match` would, for arrays that have no values yet."""
     check_names(weights, given)
     for name, array in given.items():
         weights[name].check(name, array)
@@ -222,7 +222,7 @@ class bound:
 
 
 def by_class(weights: Iterable[Weight]) -> Iterable[list[Weight]]:
-    """The groups that `Weight.exchange` can take."""
+    """Split weights into the groups that one `Weight.exchange` can take."""
     groups: dict[type, list[Weight]] = {}
     for weight in weights:
         groups.setdefault(type(weight), []).append(weight)

@@ -19,7 +19,8 @@ class ArgsKwargs:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-optree.register_pytree_node(  # several times as fast as the general code for dataclasses
+# This is several times as fast as the general code for dataclasses.
+optree.register_pytree_node(
     ArgsKwargs,  # type: ignore[arg-type]
     lambda call: ((call.args, call.kwargs), None, ("args", "kwargs")),  # type: ignore[attr-defined]
     lambda _, fields: ArgsKwargs(*fields),  # type: ignore[arg-type, return-value]
@@ -29,7 +30,7 @@ optree.register_pytree_node(  # several times as fast as the general code for da
 
 
 def pack(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A call's arguments in the form that their gradient has."""
+    """Return a call's arguments in the form that their gradient has."""
     return ArgsKwargs(args, kwargs) if kwargs else args[0] if len(args) == 1 else args
 
 
@@ -50,7 +51,7 @@ def parse_no_grad(no_grad: str | int | Collection[str | int]) -> frozenset[str |
 def barred_leaves(
     no_grad: frozenset[str | int], arguments: Sequence[str], values: list[Any], structure: trees.Structure
 ) -> set[int]:
-    """The leaves of an `Inputs` that `no_grad` names: by position, by argument, or by a key inside one."""
+    """Return the leaves of an `Inputs` that `no_grad` names: by position, by argument, or by a key inside one."""
     barred = set()
     seen = {*arguments, *range(len(arguments))}
     for index, (kind, argument, *inside) in enumerate(structure.paths()):
@@ -72,5 +73,5 @@ def barred_leaves(
 
 
 def leaf_path(structure: trees.Structure, index: int) -> str:
-    """The path of a leaf of an `Inputs`, such as `args[0]['ids']`."""
+    """Return the path of a leaf of an `Inputs`, such as `args[0]['ids']`."""
     return trees.path(structure, index, "").removeprefix(".")

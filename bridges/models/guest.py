@@ -17,25 +17,35 @@ _NO_WEIGHTS: Mapping[str, Weight] = {}
 
 
 class Mode(NamedTuple):
-    """How to run. It is part of what a trace is cached by."""
+    """How one call runs. Traces are cached by it.
+
+    Attributes:
+        penalized: Whether the caller wants the penalty.
+        regularizers: The regularisers that this call must count, since no earlier stage has.
+        padded: Whether masks mark padding that `with_padded` has added.
+    """
 
     training: bool
     precision: str | None = None
     penalized: bool = False
-    regularizers: tuple[Hashable, ...] = ()  # those that this call has to count
+    regularizers: tuple[Hashable, ...] = ()
     padded: bool = False
 
 
 class Inputs(NamedTuple):
+    """A guest's arguments. `masks` has an entry for each leaf of `(args, kwargs)`, or is empty."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    masks: tuple[Array | None, ...] = ()  # one for each leaf of (args, kwargs), or none at all
+    masks: tuple[Array | None, ...] = ()
 
 
 class Outputs(NamedTuple):
+    """A guest's results. `masks` has an entry for each leaf of `y`, and is None if the guest knows no masks."""
+
     y: Any
     penalty: Array | None = None
-    masks: tuple[Array | None, ...] | None = None  # one for each leaf of y; None if it knows no masks
+    masks: tuple[Array | None, ...] | None = None
 
 
 def owner_of(model: Any) -> Any:
@@ -44,15 +54,19 @@ def owner_of(model: Any) -> Any:
 
 
 class Guest:
-    """A plain function. Subclasses add weights, modes and penalties."""
+    """A plain function. Subclasses add weights, modes and penalties.
 
-    time_major = False
-    runs_eagerly = False
-    is_immutable = False  # the weights are then the guest's own, and the user's object never changes
-    has_mixed_precision = True
-    may_gain_weights = False  # Whether a call may create parameters, even after `build`.
-    may_draw = True  # False only if it is certain not to draw from any global generator.
-    casts_itself = False  # for mixed precision, in place of the engine
+    Attributes:
+        owner: The object that has the weights. It differs from `model` if that is a method.
+        time_major: Whether it takes sequences as (time, batch, ...).
+        is_immutable: Whether the weights live in the guest, so that the user's object never changes.
+        casts_itself: Whether the guest brings about mixed precision itself, in place of the shim.
+        may_gain_weights: Whether a call may create parameters, even after `build`.
+        may_draw: False only if the guest is certain not to draw from any global generator.
+    """
+
+    time_major = runs_eagerly = is_immutable = casts_itself = may_gain_weights = False
+    has_mixed_precision = may_draw = True
 
     def __init__(self, model: Any) -> None:
         self.model, self.owner = model, owner_of(model)
@@ -62,7 +76,7 @@ class Guest:
         return str(getattr(self.model, "__name__", type(self.model).__name__))
 
     def current_model(self) -> Any:
-        """The model with its present weights."""
+        """Return the model with its present weights."""
         return self.model
 
     def weights(self) -> Mapping[str, Weight]:
@@ -86,7 +100,7 @@ class Guest:
         return ()
 
     def writes_inputs(self) -> bool:
-        """False only if it is certain never to write to an input."""
+        """Return False only if the guest is certain never to write to an input."""
         return True
 
     def takes_masks(self, mode: Mode) -> bool:
@@ -97,22 +111,22 @@ class Guest:
         return False
 
     def padding_arguments(self) -> Sequence[str]:
-        """The arguments through which it may be told about padding."""
+        """Return the arguments through which the guest may be told about padding."""
         return self.arguments
 
     def entry_point(self) -> Callable[..., Any]:
-        """The function whose signature names the arguments."""
+        """Return the function whose signature names the arguments."""
         return self.model  # type: ignore[no-any-return]
 
     @functools.cached_property
     def arguments(self) -> tuple[str, ...]:
         try:
             return tuple(inspect.signature(self.entry_point()).parameters)
-        except (TypeError, ValueError):  # written in C
+        except (TypeError, ValueError):  # The function is written in C.
             return ()
 
     def with_defaults(self, inputs: Inputs, **offered: Any) -> dict[str, Any]:
-        """The keywords, and those of `offered` that the model names and the caller left out."""
+        """Return the caller's keywords, and those of `offered` that the model names and the caller left out."""
         free = self.arguments[len(inputs.args) :]
         return {name: value for name, value in offered.items() if name in free} | inputs.kwargs
 

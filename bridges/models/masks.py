@@ -10,7 +10,7 @@ def masks_of(leaves: list[Any]) -> tuple[Value | None, ...]:
 
 
 def attach_masks(outputs: list[Any], masks: tuple[Value | None, ...] | None, arrived: Value | None) -> None:
-    """A guest that knows no masks passes one on to the outputs that still have its axes."""
+    """Give the outputs their masks. If the guest knows none, the one that arrived goes to outputs with its axes."""
     for index, leaf in enumerate(outputs):
         if type(leaf) is Value and masks is not None:
             leaf.mask = masks[index]

@@ -1,4 +1,4 @@
-"""The contract. Shims and combinators write `run`; everything that users and hosts call is built on it here."""
+"""The contract. Shims and combinators write `run`, and users and hosts reach it through a plan."""
 
 import copy
 import math
@@ -52,14 +52,14 @@ class Model:
         raise NotImplementedError
 
     def stages(self) -> Mapping[str, "Model"]:
-        """The models directly inside this one. The name "" adds nothing to the names of their weights."""
+        """Return the models directly inside this one. The name "" adds nothing to the names of their weights."""
         return {}
 
     def own_weights(self) -> Mapping[str, Weight]:
         return {}
 
     def describe(self) -> tuple[str, str]:
-        """The framework and the device, for `summary`."""
+        """Return the framework and the device, for `summary`."""
         return "", ""
 
     def move(self, device: str) -> None:
@@ -73,11 +73,11 @@ class Model:
     # Calling
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Inference. Outputs come in the framework and on the device of the first array argument."""
+        """Run inference. Outputs come in the framework and on the device of the first array argument."""
         return (self._plans.get(_INFERENCE) or self.plan(_INFERENCE))((), (), None, args, kwargs).deliver()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Derivative]:
-        """A training pass: the outputs, and the function that takes their gradient."""
+        """Run a training pass, and return the outputs and the function that takes their gradient."""
         done = (self._plans.get(_TRAINING) or self.plan(_TRAINING))((), (), None, args, kwargs)
         return done.deliver(), done.derivative
 
@@ -93,7 +93,7 @@ class Model:
         wanted: Collection[str] | None = None,
         inputs: bool | Sequence[bool] = True,
     ) -> Applied:
-        """The pure form of `forward`: it returns `y, state, penalty, vjp`, and `vjp` stores no gradient.
+        """Run `forward` as a pure function, and return `y, state, penalty, vjp`. `vjp` stores no gradient.
 
         Args:
             params: Values to run on in place of the model's own parameters.
@@ -149,13 +149,13 @@ class Model:
     # Weights
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, "Model"]]:
-        """This model and all inside it, each with the prefix of its weights' names."""
+        """Yield this model and all inside it, each with the prefix of its weights' names."""
         yield prefix, self
         for name, stage in self.stages().items():
             yield from stage.walk(f"{prefix}{name}." if name else prefix)
 
     def weights(self) -> dict[str, Weight]:
-        """Parameters and state. A weight that is used twice has the first of its names."""
+        """Return the parameters and the state. A weight that is used twice has the first of its names."""
         names: dict[Weight, str] = {}
         for prefix, stage in self.walk():
             for name, weight in stage.own_weights().items():
@@ -164,7 +164,7 @@ class Model:
         return {name: weight for weight, name in names.items()}
 
     def unfrozen_weights(self) -> set[Weight]:
-        """Those that are used outside any `frozen`."""
+        """Return the weights that are used outside any `frozen`."""
         if self.freezes:
             return set()
         return set(self.own_weights().values()).union(*(s.unfrozen_weights() for s in self.stages().values()))
@@ -173,11 +173,11 @@ class Model:
         return {weight for weight in self.unfrozen_weights() if weight.trainable}
 
     def parameters(self) -> dict[str, Array]:
-        """Every parameter, frozen or not, in its own framework and not copied."""
+        """Return every parameter, frozen or not, in its own framework and not copied."""
         return self._read(lambda weight: weight.is_parameter)
 
     def state(self) -> dict[str, Array]:
-        """The buffers, such as running statistics."""
+        """Return the buffers, such as running statistics."""
         return self._read(_is_state)
 
     def _read(self, is_wanted: Callable[[Weight], bool]) -> dict[str, Array]:
@@ -189,7 +189,7 @@ class Model:
         return with_locks(self._locks(), read, writes=False)
 
     def gradients(self) -> dict[str, Array]:
-        """The gradients since the last step, of the parameters that have one."""
+        """Return the gradients since the last step, of the parameters that have one."""
         weights = self.weights().items()
         return {name: weight.dense_gradient() for name, weight in weights if weight.gradient is not None}
 
@@ -217,7 +217,7 @@ class Model:
         return self
 
     def copy(self) -> Self:
-        """An independent model with the same weights and no gradients."""
+        """Return an independent model with the same weights and no gradients."""
         duplicate = copy.deepcopy(self)
         duplicate.zero_grad()
         return duplicate
@@ -225,7 +225,7 @@ class Model:
     # Seeing inside
 
     def summary(self) -> str:
-        """A table of the stages, with each one's framework, device and size, and why any of them runs eagerly."""
+        """Return a table of the stages, with their frameworks, devices and sizes, and why any runs eagerly."""
         trainable = self.trainable_weights()
         rows = [
             (prefix[:-1], stage.name, *stage.describe(), _count(stage), _count(stage, trainable))

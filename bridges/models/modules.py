@@ -53,7 +53,7 @@ class ModuleTree:
         tables = self._tables(library.children, *library.weights, *library.hooks)
         self.has_changed = Snapshot(list(map(Items, tables))).has_changed
         self.has_hooks = any(self._tables(*library.hooks))
-        self.views: dict[tuple[bool, ...], Any] = {}
+        self.views: dict[tuple[bool, ...], list[Any]] = {}
         self.flags: dict[tuple[object, ...], tuple[bool, ...] | None] = {}
 
         weights = [weight for table in self._tables(*library.weights) for weight in table.values()]

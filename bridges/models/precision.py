@@ -57,10 +57,21 @@ class WidenedPullback(Pullback):
             if all(self._is_finite(array) for array in gradients if array is not None):
                 self.loss_scale.succeed(scale)
                 break
-            if scale == 1:  # the data overflow, and the optimizer skips the step
+            if scale == 1:  # The data itself overflows, and the optimizer skips the step.
                 break
             scale = max(scale / BACK_OFF, 1.0)
         return [None if array is None else array * (1 / scale) for array in gradients]
+
+    def store(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
+        if self.loss_scale is None:
+            return self.inner.store(self._narrow(cotangents), wanted, retain)
+        return self(cotangents, wanted, retain)
+
+    def check(self) -> None:
+        self.inner.check()
+
+    def nbytes(self) -> int:
+        return self.inner.nbytes()
 
     def is_fresh(self, gradient: Array) -> bool:
         return self.inner.is_fresh(gradient)

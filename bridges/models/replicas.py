@@ -146,10 +146,11 @@ def _redirect(value: Any, twins: Mapping[int, Any]) -> Any:
 
 def view_of(tree: ModuleTree, flags: tuple[bool, ...]) -> Any:
     """Return the root of a view with these flags. The tree must have no links, which a view cannot redirect."""
-    root = tree.views.get(flags)
-    if root is None:
+    views = tree.views.get(flags)
+    # A `forward` that calls `train` on a part must not decide the mode of later calls.
+    if views is None or tuple(map(IS_TRAINING, views)) != flags:
         children = tree.library.children
-        views: list[Any] = [object.__new__(_view_class(type(module), children)) for module in tree.modules]  # type: ignore[arg-type]
+        views = [object.__new__(_view_class(type(module), children)) for module in tree.modules]  # type: ignore[arg-type]
         twins = dict(zip(tree.index, views))
         for view, module, flag in zip(views, tree.modules, flags):
             table = {name: twins.get(id(child)) for name, child in vars(module)[children].items()}
@@ -162,8 +163,8 @@ def view_of(tree: ModuleTree, flags: tuple[bool, ...]) -> Any:
                 object.__setattr__(view, name, value)
         if len(tree.views) >= _MAX_VIEWS:
             tree.views.clear()
-        root = tree.views[flags] = views[0]
-    return root
+        tree.views[flags] = views
+    return views[0]
 
 
 class _Unregistered:
@@ -182,7 +183,8 @@ def _view_class(cls: Any, children: str) -> type:
 
     def find(view: Any, name: str) -> Any:
         child = getattr(view, children).get(name)
-        return inherited(view, name) if child is None else child
+        is_current = child is not None and child._viewed is vars(view)[children].get(name)
+        return child if is_current else inherited(view, name)
 
     names = {
         "__slots__": ("training", children, "_viewed"),

@@ -30,7 +30,7 @@ def source() -> "np.random.Generator":
 
 
 def draw_states(weights: Iterable[Weight], random: "np.random.Generator") -> dict[Weight, object]:
-    """New values for the generator states among `weights`."""
+    """Return new values for the generator states among `weights`."""
     return {
         weight: from_host(
             random.integers(2**30, size=weight.shape).astype(weight.dtype), weight.arrays, weight.device

@@ -64,7 +64,8 @@ class Shim(Stage):
             raise UnsupportedOperationError(f"{self.name} has no mixed precision. Leave the option out")
         self.loss_scale = LossScale() if self.precision == "float16" else None
         self.pinned_device: str | None = None
-        self.on_built: Callable[[], None] | None = None  # finishes a `load` that came before the weights
+        # This finishes a `load` that came before the guest had weights.
+        self.on_built: Callable[[], None] | None = None
         self._seed_epoch = seeds.epoch
         self._attach_guest()
 
@@ -83,7 +84,7 @@ class Shim(Stage):
         return Guest(model)
 
     def foreign_guest(self, model: Any) -> Guest | None:
-        """The guest for a model of a library that only computes with this framework, as Keras does."""
+        """Return the guest for a model of a library that only computes with this framework, as Keras does."""
         for framework in frameworks_of(type(owner_of(model))):
             if framework.has("guest") and (guest := framework.load("guest").guest_for(model, self.arrays)):
                 return guest  # type: ignore[no-any-return]
@@ -97,7 +98,7 @@ class Shim(Stage):
         """Drop whatever was compiled for the guest."""
 
     def random_state(self) -> dict[str, HostArray]:
-        """The state of the global generators that the guest draws from."""
+        """Return the state of the global generators that the guest draws from."""
         return {}
 
     def set_random_state(self, state: Mapping[str, HostArray]) -> None:

@@ -15,7 +15,7 @@ from bridges.pipelines.combinators import Combinator, Wrapper
 
 
 def _fan_out(args: Args, kwargs: Kwargs) -> None:
-    """No branch may write to what the others read."""
+    """Mark the arguments as shared, so that no branch writes to what the others read."""
     for leaf in trees.flatten((args, kwargs))[0]:
         if type(leaf) is Value:
             leaf.fresh = False
@@ -87,7 +87,7 @@ class Parallel(Combinator):
 
 
 def parallel(*stages: Any, **named: Any) -> Combinator:
-    """One input to each stage: several arguments, or one tuple or mapping of them.
+    """Give one input to each stage: several arguments, or one tuple or mapping of them.
 
     Returns a tuple of the outputs, or a dict if all stages are given as keywords.
     """
@@ -104,7 +104,7 @@ class Fork(Parallel):
 
 
 def fork(*stages: Any, **named: Any) -> Combinator:
-    """The same arguments to every stage. Returns their outputs as `parallel` does."""
+    """Give the same arguments to every stage, and return their outputs as `parallel` does."""
     return Fork("fork", stages, named)
 
 
@@ -115,7 +115,7 @@ class Add(Fork):
 
 
 def add(*stages: Any, **named: Any) -> Combinator:
-    """The same arguments to every stage, and the sum of their outputs, which broadcast."""
+    """Give the same arguments to every stage, and return the sum of their outputs, which broadcast."""
     return Add("add", stages, named)
 
 
@@ -128,7 +128,7 @@ class Concatenate(Fork):
 
 
 def concatenate(*stages: Any, axis: int = -1, **named: Any) -> Combinator:
-    """The same arguments to every stage, and their outputs joined along an axis."""
+    """Give the same arguments to every stage, and join their outputs along an axis."""
     model = Concatenate("concatenate", stages, named)
     model.axis = axis
     return model
@@ -146,5 +146,5 @@ class Residual(Wrapper):
 
 
 def residual(stage: Any) -> Model:
-    """The stage's output plus its first argument."""
+    """Add a stage's first argument to its output."""
     return Residual(stage)

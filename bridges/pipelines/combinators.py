@@ -47,7 +47,7 @@ class Combinator(Model):
 
 
 class Wrapper(Model):
-    """Around one stage, whose weights keep their names, so that its checkpoints still fit."""
+    """A combinator around one stage, whose weights keep their names, so that its checkpoints still fit."""
 
     def __init__(self, stage: Any) -> None:
         self.stage = wrap(stage)
@@ -167,7 +167,7 @@ class Frozen(Wrapper):
 
 
 def frozen(stage: Any) -> Model:
-    """The stage in eval mode and with no gradients for its parameters. Gradients still pass through it."""
+    """Run the stage in eval mode, with no gradients for its parameters. Gradients still pass through it."""
     return Frozen(stage)
 
 

@@ -80,7 +80,9 @@ class Custom(Stage):
         if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
             raise ArgumentError(f"{self.name} must return (y, backward), not a {type(result).__name__}")
         leaves, outputs = trees.flatten(result[0])
-        leaves = [as_value(leaf) for leaf in leaves]  # borrowed: the function may reuse its buffers
+        leaves = [
+            as_value(leaf) for leaf in leaves
+        ]  # They count as borrowed, since the function may reuse its buffers.
         sources = list(map(slot_of, values))
         if run.tape is not None and (self.uses or any(sources)):
             expected = [Slot(leaf) if type(leaf) is Value and leaf.slot else None for leaf in values]

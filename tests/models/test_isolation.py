@@ -289,3 +289,25 @@ def test_a_warm_call_does_little_in_python():
         return python_calls(lambda: model.forward(X)[1](X))
 
     assert step(20) == step(2)
+
+
+@pytest.mark.parametrize("name", ["torch", "keras-sequential", "flax-nnx", "paddle", "thinc"])
+def test_the_gradients_of_passes_on_several_threads_all_count(name, device):
+    guest = build(name, device=device)
+    expected = guest.expected(X, DY)[2]
+    together(*[lambda: guest.model.forward(X)[1](DY)] * 4, times=10)
+    assert_trees_close(
+        guest.model.gradients(), {key: 40 * value for key, value in expected.items()}, atol=1e-3
+    )
+
+
+def test_a_forward_that_switches_a_part_decides_no_later_call():
+    class Uncertain(nn.Sequential):
+        def forward(self, x, samples=False):
+            if samples:
+                self[0].train()
+            return super().forward(x)
+
+    model = br.wrap(Uncertain(nn.Dropout()))
+    assert (model(X, samples=True) == 0).any()
+    assert_trees_close(model(X), X)
