@@ -26,7 +26,7 @@ MIN_PASS_BYTES = 2**16  # Python's objects and the framework's graph take memory
 _LEADING_ARRAYS = 8
 TICKET = Spec((), np.dtype("int32"))
 # Under `vmap` each example has the next number. Zero is what JAX fills in for a branch that was not taken.
-NO_TICKET, _NOT_SAVED, _MAX_TICKET = 0, -1, 2**30
+NO_TICKET, _NOT_SAVED, _MAX_TICKET = 0, -(2**30), 2**30
 
 
 class _Saved(NamedTuple):
@@ -106,13 +106,16 @@ class SavedForward(Step):
         if saves:  # This comes first, so that the memory is free for the new pass.
             self.store.make_room()
         results, derivative, is_fresh = self.parent.evaluate(arrays, self.wanted if saves else wanted, batch)
-        tickets = np.full(batch.size if batch else (), _NOT_SAVED, TICKET.dtype)
+        first = _NOT_SAVED
         if saves and derivative is not None:
             # The inputs come first, and their shapes decide the size.
             shapes = tuple([tuple(getattr(x, "shape", ())) for x in arrays[:_LEADING_ARRAYS]])
             nbytes = self.store.size_of(derivative, (shapes, self.training, self.wanted))
-            first = self.store.save(derivative, (batch, self.locate(arrays)), nbytes, tickets.size)
-            tickets.flat, derivative = range(first, first + tickets.size), None
+            first = self.store.save(
+                derivative, (batch, self.locate(arrays)), nbytes, batch.size if batch else 1
+            )
+            derivative = None
+        tickets = np.array(range(first, first + batch.size) if batch else first, TICKET.dtype)
         results.append(as_value(tickets))
         return Evaluated(results, derivative and derivative.padded(results=1), is_fresh)
 
@@ -120,7 +123,10 @@ class SavedForward(Step):
         """Take the pass of a ticket, if it is still there and good for these arrays of `parent`."""
         if ticket is None:
             return None
-        numbers = to_host(as_value(ticket)).ravel().tolist()
+        if batch is None:
+            number = int(ticket.array if type(ticket) is Value else ticket)
+            return self.store.take(number, (None, self.locate(arrays)))
+        numbers = to_host(as_value(ticket)).tolist()
         firsts = {number - row for row, number in enumerate(numbers) if number != NO_TICKET}
         return self.store.take(firsts.pop(), (batch, self.locate(arrays))) if len(firsts) == 1 else None
 

@@ -137,15 +137,12 @@ class Forward(Step):
             "regularized": set(self.regularized),
             "is_trial": self.is_trial,
             "widens": self.widens,
+            "layout": layout,
         }
         if self.thaws and layout.only_frozen:
             settings["thawed"] = chosen & layout.only_frozen
         key = _as_key(arrays[-1], batch is not None and batch.mapped[-1])
         if batch is not None:
-            # Each example's gradient goes to its own row of a mapped parameter, and not to the weight.
-            for array in compress(arrays[first:last], wanted[first:]):
-                if type(array) is Value:
-                    array.track()
             weights = layout.params.weights + layout.state.weights
             settings |= {"batch": batch.size, "mapped": frozenset(compress(weights, batch.mapped[first:]))}
         done = self.plan(arrays[first:last], arrays[last:-1], key, args, kwargs, False, **settings)

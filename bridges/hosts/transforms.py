@@ -149,5 +149,6 @@ def _with_one_axis(tape: Tape, value: Value, sizes: tuple[int, ...], has_axes: F
     rest = value.shape[sum(has_axes) :]
     if not all(has_axes):
         present = tuple(size if has_axis else 1 for size, has_axis in zip(sizes, has_axes))
-        value = ops.broadcast(tape, ops.reshape(tape, value, present + rest), sizes + rest)
+        value = ops.reshape(tape, value, present + rest) if has_axes[0] else value
+        value = ops.broadcast(tape, value, sizes + rest)
     return value if len(sizes) == 1 else ops.reshape(tape, value, (math.prod(sizes), *rest))

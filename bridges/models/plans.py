@@ -101,6 +101,7 @@ class Plan:
         args: Args,
         kwargs: Kwargs,
         track: bool | Sequence[bool] = True,
+        layout: Layout | None = None,
         **settings: Any,
     ) -> Pass:
         """Run the model once. The new state is in the pass's `values`.
@@ -110,6 +111,7 @@ class Plan:
             key: Integers that decide all randomness, or None for the frameworks' own generators.
                 Under a batch, it may be a list with one key for each example.
             track: Whether the input leaves may get a gradient, or one flag for each of them.
+            layout: The plan's own, if the caller has just looked it up.
             settings: Attributes for the `Pass`.
         """
         training, records, is_hosted, _, state_names = self.signature
@@ -117,7 +119,7 @@ class Plan:
         if is_hosted or settings or state_names is not None:
             vars(run).update(settings, is_hosted=is_hosted, is_pure=is_hosted and state_names is not None)
             if params or state_names is not None:
-                self._give_values(run, params, state)
+                self._give_values(run, layout or self.layout, params, state)
             if key is not None and not isinstance(key, list):
                 run.seeds = seeds_from(key)
 
@@ -185,8 +187,7 @@ class Plan:
                 return y
         return run_in_a_loop(self.model.run, run, keys, args, kwargs)
 
-    def _give_values(self, run: Pass, params: Sequence[Any], state: Sequence[Any]) -> None:
-        layout = self.layout
+    def _give_values(self, run: Pass, layout: Layout, params: Sequence[Any], state: Sequence[Any]) -> None:
         stand_ins: dict[Weight, Slot] = {}
         if self.signature.state is not None:
             run.values.update(zip(layout.other_state, map(_READ, layout.other_state)))

@@ -16,6 +16,7 @@ from bridges.arrays.foreign import share_buffers
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import allocate
 from bridges.arrays.registry import arrays_named
+from bridges.arrays.transfers import open_logs
 from bridges.autodiff.values import Value
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.jax.arrays import ARRAYS
@@ -57,7 +58,8 @@ class Callback:
         takes_any = len(self.pieces) == 1 and self.pieces[0].takes_any_buffer
         self.on_host = self.pieces[0] if takes_any else self.numpy
         self.kept = list(map(bool, operation.specs))
-        self.shapes = [spec and spec.shape for spec in operation.specs]
+        # A derivative has the shapes of its pass, which have been checked.
+        self.shapes = [] if operation.linear else [spec and spec.shape for spec in operation.specs]
         self.specs = list(filter(None, operation.specs))
         # XLA reuses the memory of inputs and state, while a saved pass or the model itself may keep them.
         root = operation.root
@@ -88,10 +90,13 @@ class Callback:
         arrays = self.spread(operands)
         for index in self.copied:
             if arrays[index] is not None:
-                copy = Value(arrays[index], piece).to(piece, device, why="XLA reuses its buffers")
+                copy = None if open_logs else piece.clone(arrays[index])
+                if copy is None:
+                    copy = Value(arrays[index], piece).to(piece, device, why="XLA reuses its buffers")
                 arrays[index] = Value(copy, piece, fresh=True)
         evaluated = self.step.evaluate(arrays, (False,) * len(arrays))
-        check_shapes(evaluated, self.shapes)
+        if self.shapes:
+            check_shapes(evaluated, self.shapes)
         evaluated.results[:] = compress(evaluated.results, self.kept)
         return evaluated
 

@@ -177,7 +177,7 @@ class TorchArrays(Arrays):
     def from_dlpack(self, producer: dlpack.Producer) -> torch.Tensor:
         return torch_dlpack.from_dlpack(producer)
 
-    from_capsule = staticmethod(torch_dlpack.from_dlpack)  # type: ignore[assignment]
+    from_capsule = staticmethod(internals.from_capsule)  # type: ignore[assignment]
 
     def view(self, x: torch.Tensor) -> HostArray:
         # Unlike a capsule, `numpy()` also stops `resize_` from freeing the memory.

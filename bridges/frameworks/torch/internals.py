@@ -10,6 +10,8 @@ import torch
 
 from bridges.frameworks.nonpublic import require
 
+# The public function looks for `__dlpack__` first, which takes longer than the import itself.
+from_capsule: Callable[[Any], torch.Tensor] = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
 
 
