@@ -127,6 +127,14 @@ class Derivative:
             walk.by_weight[weight] = walk.totals[weight].array + walk.by_weight[weight]
         return list(map((walk.totals | walk.by_weight).get, self.sources)), walk.is_fresh
 
+    def aim_at(self, targets: Mapping[int, Array]) -> None:
+        """Let the last `pull` write the gradients of some sources, by index, straight into these arrays."""
+        by_source = dict(zip(map(self.sources.__getitem__, targets), targets.values()))
+        by_source.pop(None, None)
+        for record in self.tape:
+            places = compress(enumerate(record.sources), map(by_source.__contains__, record.sources))
+            record.pullback.targets = {place: by_source.pop(source) for place, source in places}
+
     def differentiate(
         self, cotangents: Sequence[Any], wanted: Sequence[bool]
     ) -> tuple[list[Value | None], "Derivative"]:

@@ -3,7 +3,8 @@
 Combinators therefore only have to run forward. `backpropagation` walks the tape.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from bridges.arrays.framework import Array, Arrays
@@ -23,6 +24,7 @@ class Pullback:
         keeps: Whether its results may share their memory with no way to tell.
         trusting: Whether the caller has promised not to write to anything.
         gave_new: Whether nothing else holds the memory of any gradient that the last call returned.
+        targets: Arrays into which it may write some of the gradients, by the index of their source.
     """
 
     arrays: Arrays
@@ -30,6 +32,7 @@ class Pullback:
     keeps = True
     trusting = False
     gave_new = False
+    targets: Mapping[int, Array] = MappingProxyType({})
 
     def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
         """Return the gradients of the `wanted` sources. None is zero. Without `retain`, this is the last call."""

@@ -6,12 +6,13 @@ host keeps passes only up to a budget. Without its pass, backward runs it again 
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bridges.arrays.dtypes import is_differentiable
+from bridges.arrays.framework import Array
 from bridges.autodiff.derivatives import Derivative
 from bridges.autodiff.tape import Flags
 from bridges.autodiff.values import Value, as_value, to_host
@@ -169,11 +170,19 @@ class _SavedDerivative(Step):
         count = len(self.saved.wanted)
         return self.saved.needs_axis(mapped[:count]) + (True,) * (len(mapped) - 1 - count) + mapped[-1:]
 
-    def evaluate(self, arrays: Sequence[Any], wanted: Flags, batch: Batch | None = None) -> Evaluated:
+    def evaluate(
+        self,
+        arrays: Sequence[Any],
+        wanted: Flags,
+        batch: Batch | None = None,
+        targets: Mapping[int, Array] | None = None,
+    ) -> Evaluated:
         saved, count, end = self.saved, len(self.saved.wanted), self.end_of_linear(len(arrays))
         own = batch and Batch(batch.size, batch.mapped[:count])
         derivative = saved.resume(arrays[:count], arrays[-1], own)
         if derivative is not None and not any(wanted):
+            if targets:
+                derivative.aim_at(targets)
             with contextlib.suppress(BackwardError):  # The model's own parameters have been written to.
                 return self.step_for(derivative).evaluate(arrays[:end], wanted[:end])
         del derivative
@@ -195,6 +204,11 @@ class SavedGradient(_SavedDerivative):
 
     def end_of_linear(self, count: int) -> int:
         return (count + len(self.wanted)) // 2
+
+    def evaluate_into(
+        self, arrays: Sequence[Any], targets: Mapping[int, Array], batch: Batch | None = None
+    ) -> Evaluated:
+        return self.evaluate(arrays, (False,) * len(arrays), batch, targets)
 
     def step_for(self, derivative: Derivative | None) -> Step:
         return Gradient(self.saved.parent, self.wanted, derivative)

@@ -53,6 +53,12 @@ class Step:
         """Compute the results, each where its stage left it, and their derivative by the `wanted` arrays."""
         raise NotImplementedError
 
+    def evaluate_into(
+        self, arrays: Sequence[Any], targets: Mapping[int, Array], batch: Batch | None = None
+    ) -> Evaluated:
+        """Compute only the results. Some of them may be written into `targets`, by index, and then are those."""
+        return self.evaluate(arrays, (False,) * len(arrays), batch)
+
     def needs_axis(self, mapped: Flags) -> Flags:
         """Say which arrays must have the batch axis, if the `mapped` ones have it."""
         raise NotImplementedError

@@ -1,11 +1,12 @@
 """The steps that a host's transformations make from another: its gradient, its tangent and its batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
+from bridges.arrays.framework import Array
 from bridges.autodiff import ops
 from bridges.autodiff.derivatives import Derivative
 from bridges.autodiff.tape import Flags, Tape
@@ -111,6 +112,25 @@ class Batched(Step):
         return mapped
 
     def evaluate(self, arrays: Sequence[Any], wanted: Flags, batch: Batch | None = None) -> Evaluated:
+        return self._evaluate(
+            arrays, wanted, batch, lambda given, own: self.parent.evaluate(given, wanted, own)
+        )
+
+    def evaluate_into(
+        self, arrays: Sequence[Any], targets: Mapping[int, Array], batch: Batch | None = None
+    ) -> Evaluated:
+        def parent(given: list[Any], own: Batch) -> Evaluated:
+            return self.parent.evaluate_into(given, {} if batch else targets, own)
+
+        return self._evaluate(arrays, (False,) * len(arrays), batch, parent)
+
+    def _evaluate(
+        self,
+        arrays: Sequence[Any],
+        wanted: Flags,
+        batch: Batch | None,
+        parent: Callable[[list[Any], Batch], Evaluated],
+    ) -> Evaluated:
         """Under an outer `batch`, the two axes become one for the parent."""
         outer, sizes = (
             ((False,) * len(arrays), (self.size,))
@@ -128,7 +148,7 @@ class Batched(Step):
                 replaced[index] = value.slot
                 axes = (outer[index], self.mapped[index])[-len(sizes) :]
                 given[index] = _with_one_axis(tape, value, sizes, axes)
-        results, derivative, is_fresh = self.parent.evaluate(given, wanted, Batch(math.prod(sizes), needs))
+        results, derivative, is_fresh = parent(given, Batch(math.prod(sizes), needs))
         if derivative is not None:
             tape += derivative.tape
         slots = list(derivative.results) if derivative else [None] * len(results)

@@ -64,6 +64,22 @@ def test_vmap_and_a_long_scan_call_the_guest_no_more_than_they_must():
         assert len(calls) == expected
 
 
+@pytest.mark.parametrize("rows", [(), (3,)])
+def test_per_example_gradients_of_large_layers(rows, device):
+    module = nn.Sequential(nn.Linear(256, 256, bias=False), nn.ReLU(inplace=True)).to(device)
+    calls, fn, x = counted(module), br.as_jax(module), make("jax", data(8, *rows, 256), device)
+
+    def first_and_second(f):
+        gradient = jax.grad(lambda p, x: (f(p, x) ** 2).sum(), (0, 1))
+        second = jax.grad(lambda p, x: gradient(p, x)[1].sum())
+        return [jax.jit(jax.vmap(each, (None, 0)))(fn.params, x) for each in (gradient, second)]
+
+    fn(fn.params, x)  # The first call runs on copies of the parameters.
+    expected = first_and_second(lambda p, x: jax.nn.relu(x @ p["0.weight"].T))
+    assert_trees_close(first_and_second(fn), expected, atol=1e-4)
+    assert len(calls) < 8
+
+
 def test_dropout_under_vmap_follows_each_examples_key():
     fn, keys = br.as_jax(nn.Sequential(nn.Linear(4, 8), nn.Dropout())), jax.random.split(KEY, 3)
 

@@ -27,6 +27,7 @@ from bridges.hosts.steps import Evaluated
 from bridges.models.shim import Shim
 
 Spread = Callable[[Sequence[Any]], list[Any]]
+LARGE_BYTES = 2**18  # From this size, it pays to move each gradient to XLA's buffer as soon as it is there.
 
 
 def callback_for(operation: Operation, spread: Spread, is_on_gpu: bool) -> Callable[..., Any]:
@@ -39,9 +40,12 @@ def callback_for(operation: Operation, spread: Spread, is_on_gpu: bool) -> Calla
                 "can hang. Leave out its compile=False, move it out of with_padded and the like, or call it "
                 "outside jit"
             )
-    shapes = [jax.ShapeDtypeStruct(*spec) for spec in operation.specs if spec]
     callback = Callback(operation, spread, [shim.arrays for shim in shims])
-    return lambda *operands: buffer_callback(callback, shapes)(operands)
+    return lambda *operands: buffer_callback(callback, _shapes(operation))(operands)
+
+
+def _shapes(operation: Operation) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(*spec) for spec in operation.specs if spec]
 
 
 class Callback:
@@ -61,6 +65,8 @@ class Callback:
         # A derivative has the shapes of its pass, which have been checked.
         self.shapes = [] if operation.linear else [spec and spec.shape for spec in operation.specs]
         self.specs = list(filter(None, operation.specs))
+        self.places = list(compress(range(len(self.kept)), self.kept))
+        self.is_large = [shape.size * shape.dtype.itemsize >= LARGE_BYTES for shape in _shapes(operation)]
         # XLA reuses the memory of inputs and state, while a saved pass or the model itself may keep them.
         root = operation.root
         state = range(root.params.stop, root.params.stop + len(root.step.state or ()))
@@ -86,7 +92,9 @@ class Callback:
         else:
             self._upload(self._evaluate(piece, device, share_buffers(inputs, piece)), piece, index, outputs)
 
-    def _evaluate(self, piece: Arrays, device: str, operands: list[Array]) -> Evaluated:
+    def _evaluate(
+        self, piece: Arrays, device: str, operands: list[Array], targets: Sequence[Array] = ()
+    ) -> Evaluated:
         arrays = self.spread(operands)
         for index in self.copied:
             if arrays[index] is not None:
@@ -94,15 +102,15 @@ class Callback:
                 if copy is None:
                     copy = Value(arrays[index], piece).to(piece, device, why="XLA reuses its buffers")
                 arrays[index] = Value(copy, piece, fresh=True)
-        evaluated = self.step.evaluate(arrays, (False,) * len(arrays))
+        evaluated = self.step.evaluate_into(arrays, dict(compress(zip(self.places, targets), self.is_large)))
         if self.shapes:
             check_shapes(evaluated, self.shapes)
         evaluated.results[:] = compress(evaluated.results, self.kept)
         return evaluated
 
     def _run_shared(self, piece: Arrays, device: str, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        evaluated = self._evaluate(piece, device, share_buffers(inputs, piece))
         targets = share_buffers(outputs, piece)
+        evaluated = self._evaluate(piece, device, share_buffers(inputs, piece), targets)
         piece.write_all(targets, hand_over(evaluated, piece, targets, is_kept=False))
 
     def _upload(self, evaluated: Evaluated, piece: Arrays, index: int, outputs: Sequence[Any]) -> None:

@@ -208,6 +208,8 @@ class TorchArrays(Arrays):
             source = sources.pop()
             if source is None:
                 target.zero_()
+            elif source is target:
+                continue
             elif source.layout is _strided:
                 target.copy_(source)
             else:

@@ -1,5 +1,6 @@
 """torch's own backward pass, behind `Pullback`."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, repeat
 from operator import attrgetter
@@ -17,7 +18,7 @@ from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.internals import VERSION
 
 _GRAD, _REQUIRES_GRAD = attrgetter("grad"), attrgetter("requires_grad")
-_ADDRESS = torch.Tensor.data_ptr
+_ADDRESS, _KIND = torch.Tensor.data_ptr, attrgetter("shape", "dtype", "device")
 
 
 class Writable(torch.autograd.Function):
@@ -103,12 +104,21 @@ class TorchPullback(Pullback):
         aside = taken + self._other_leaves(chosen) if is_partial and not names_leaves else taken
         before = list(map(_GRAD, aside))
         list(map(setattr, aside, repeat("grad"), repeat(None)))
+        hooks = [
+            self.leaves[index].register_post_accumulate_grad_hook(functools.partial(_move_gradient, target))
+            for index, target in self.targets.items()
+            if wanted[index]
+            and isinstance(target, torch.Tensor)
+            and _KIND(target) == _KIND(self.leaves[index])
+        ]
         try:
             if internals.backward(edges, arrays, chosen if names_leaves else (), retain):
                 _stop_sharing(self.leaves, arrays)
             gradients = list(map(_GRAD, taken))
         finally:
             list(map(setattr, aside, repeat("grad"), before))
+            for hook in hooks:
+                hook.remove()
         for index, gradient in enumerate(gradients[: self.input_count]):
             if gradient is not None and gradient.is_sparse:  # Only a parameter's gradient stays in torch.
                 gradients[index] = gradient.to_dense()
@@ -161,6 +171,12 @@ class TorchPullback(Pullback):
                 yield node
                 for parent, _ in node.next_functions:
                     pending.append(parent)
+
+
+def _move_gradient(target: torch.Tensor, leaf: torch.Tensor) -> None:
+    """Move a gradient as soon as it is there, so that the next one can use its memory."""
+    if leaf.grad is not None and leaf.grad is not target and not leaf.grad.is_sparse:
+        leaf.grad = target.copy_(leaf.grad)
 
 
 def _stop_sharing(leaves: list[torch.Tensor], cotangents: list[torch.Tensor]) -> None:
