@@ -45,6 +45,10 @@ class BackwardError(BridgesError, RuntimeError):
     """A backward pass or a step cannot give the right gradient any more."""
 
 
+class ConflictingWritesError(BridgesError, RuntimeError):
+    """A host and its guest have each changed the same weight, and neither saw the other's change."""
+
+
 class UnsupportedOperationError(BridgesError, NotImplementedError):
     """A stage or a host cannot do what was asked of it."""
 

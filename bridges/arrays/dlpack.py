@@ -6,6 +6,9 @@ rewritten here. Its deleter stays in place, so no Python callback runs on a fram
 
 import ctypes
 import math
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Protocol, TypeAlias
 
 from bridges.arrays.dtypes import FLOAT8_NAMES, STANDARD, DType, dtype_named
@@ -69,6 +72,12 @@ def dtype_of(capsule: Capsule) -> DType:
 def start_of(capsule: Capsule) -> int:
     tensor = _tensor(capsule)
     return int(tensor.data + tensor.byte_offset)
+
+
+def data_pointers(capsules: Sequence[Capsule]) -> list[int]:
+    """Return `start_of` each capsule that has no byte offset, with no Python call for each."""
+    tensors = map(_Tensor.from_address, map(_pointer, capsules, repeat(b"dltensor")))
+    return list(map(attrgetter("data"), tensors))
 
 
 def nbytes_of(capsule: Capsule) -> int:

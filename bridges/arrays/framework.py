@@ -194,6 +194,9 @@ class Arrays:
     def from_capsule(self, capsule: dlpack.Capsule) -> Array:
         return self.from_dlpack(dlpack.Offer(capsule))
 
+    def from_capsules(self, capsules: Iterable[dlpack.Capsule]) -> list[Array]:
+        return list(map(self.from_capsule, capsules))
+
     def view(self, x: Array) -> HostArray:
         """Return a NumPy view of an array on the host."""
         return dlpack.host_view(self.capsule(x), self.mutable, x)

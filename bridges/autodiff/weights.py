@@ -95,6 +95,11 @@ class Weight:
             self.write(self.arrays.plain(constraint(self.read())))
 
     @classmethod
+    def read_all(cls, weights: list[Any]) -> list[Array]:
+        """Return the arrays that several weights of this class are on, none of them copied."""
+        return [weight.read() for weight in weights]
+
+    @classmethod
     def exchange(cls, weights: list[Any], arrays: list[Array]) -> list[Array]:
         """Bind all of several weights or none, and return what they held."""
         previous = [weight.read() for weight in weights]

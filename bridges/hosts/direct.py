@@ -71,15 +71,19 @@ def call_directly(
     training: bool,
     values: dict[Weight, Array],
     thawed: Collection[Weight] = (),
+    **settings: Any,
 ) -> tuple[Any, Array | None]:
     """Call what `split` returned on the host's arrays, and return the outputs and the penalty.
 
     Args:
         values: The host's arrays for the weights that do not run on their own. New state is put here.
+        settings: Other attributes of the `Pass`.
     """
     plan = model.plan(Signature(training, is_hosted=True))
     args, kwargs = _as_values((args, kwargs), traced)
-    done = plan((), (), None, args, kwargs, traced=traced, callback=callback, values=values, thawed=thawed)
+    done = plan(
+        (), (), None, args, kwargs, traced=traced, callback=callback, values=values, thawed=thawed, **settings
+    )
     return _as_arrays(done.structure.unflatten(done.outputs)), done.penalty and done.penalty.array
 
 

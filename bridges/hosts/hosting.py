@@ -2,7 +2,7 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from bridges.arrays.registry import framework_named
 from bridges.errors import UnsupportedOperationError
@@ -11,7 +11,21 @@ from bridges.models.shim import Shim
 from bridges.models.wrap import wrap
 
 if TYPE_CHECKING:
+    from bridges.frameworks.thinc.host import ThincHost
+    from bridges.frameworks.torch.host import TorchHost
+
+if TYPE_CHECKING:
     from bridges.frameworks.jax.host import JaxHost
+
+
+_Hosted_co = TypeVar("_Hosted_co", covariant=True)
+
+
+class Host(Protocol[_Hosted_co]):
+    """What a framework's `host` module offers."""
+
+    def host_for(self, model: Model) -> _Hosted_co:
+        """Return the model as one of the framework's own modules, layers or functions."""
 
 
 def in_another_thread(function: Callable[..., Any], *args: Any) -> Any:
@@ -32,9 +46,10 @@ def require_built(model: Model) -> None:
         raise UnsupportedOperationError(f"{name} has no weights yet. Call it once on a batch first")
 
 
-def as_torch(model: Any) -> Any:
+def as_torch(model: Any) -> "TorchHost":
     """The model as a `torch.nn.Module`, whose parameters share memory with the model's."""
-    return framework_named("torch").load("host").TorchHost(wrap(model))
+    host: Host[TorchHost] = framework_named("torch").load("host")
+    return host.host_for(wrap(model))
 
 
 def as_keras(model: Any, **layer_options: Any) -> Any:
@@ -53,6 +68,7 @@ def as_jax(model: Any, *, output_shapes: Any = None) -> "JaxHost":
     return host
 
 
-def as_thinc(model: Any) -> Any:
+def as_thinc(model: Any) -> "ThincHost":
     """The model as a `thinc.api.Model`."""
-    return framework_named("thinc").load("host").ThincHost(wrap(model))
+    host: Host[ThincHost] = framework_named("thinc").load("host")
+    return host.host_for(wrap(model))

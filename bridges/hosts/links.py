@@ -1,75 +1,254 @@
-"""Keeps a host's writable array and a guest's weight on one piece of memory."""
+"""Keeps a host's writable arrays and a guest's weights on the same memory.
 
+A host writes in place, so its guest sees each write at once. A guest may move a weight to other memory at
+any time, and the host then follows it. TensorFlow and JAX also take for granted that their memory never
+changes, and share it freely, with a target network for one. They therefore get the host's memory as a loan.
+Before the host writes, they get a new loan. If the old one lives on, someone else holds that memory, and
+the host moves to a copy.
+"""
+
+import functools
+import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, call, is_not, methodcaller, ne
+from typing import Any
 
+import numpy as np
+
+from bridges.arrays import dlpack, ordering
+from bridges.arrays.dtypes import STANDARD
 from bridges.arrays.framework import Array, Arrays
-from bridges.autodiff.values import Value
-from bridges.autodiff.weights import Weight, by_class
+from bridges.arrays.memory import HostArray, is_shareable
+from bridges.autodiff.values import Value, to_host
+from bridges.autodiff.weights import Weight
+from bridges.errors import ConflictingWritesError
+from bridges.interrupts import uninterrupted
+from bridges.models.locks import ModelLock, with_locks
+
+_ADDRESS, _VIEW, _LOAN = attrgetter("address"), attrgetter("memory.view"), attrgetter("loan")
+_CAPSULE = methodcaller("__dlpack__")
+_WRITTEN = "the host writes to its parameters"
 
 
-class Link:
-    """The host writes in place. The guest may at any time move its weight to other memory.
+class _Loan(np.ndarray[Any, Any]):
+    """Lives as long as a guest uses memory that NumPy cannot describe. It is an array so that NumPy can export it."""
 
-    An immutable guest takes for granted that its memory never changes, and so shares it freely, with a
-    target network for one. Such a guest gets a new loan of the host's memory at each `synchronize`. If the
-    old loan then lives on, someone else holds it, and the host moves to a copy before it writes again.
+    capsule: dlpack.Capsule
+
+
+class _Memory:
+    """The memory of one of the host's arrays.
+
+    Attributes:
+        view: The memory as NumPy can lend it, if it can.
+        earlier_loans: Loans that the weight has given up, and that were alive when last seen.
+        when_left: The contents at the moment when the guest let go of it by itself.
     """
 
-    def __init__(self, weight: Weight, host: Arrays) -> None:
-        self.weight, self.host = weight, host
-        self._loan: Callable[[], object] = lambda: None
-        self.reset()
+    def __init__(self, view: HostArray | None) -> None:
+        self.view = view
+        self.earlier_loans: list[weakref.ref[HostArray]] = []
+        self.when_left: HostArray | None = None
 
-    def reset(self) -> None:
-        """Make the next `synchronize` start from the guest's value."""
+    def note_departure(self, loan: object) -> None:
+        self.when_left = None if self.view is None else self.view.copy()
+
+
+class SharedParameter:
+    """One weight of a guest, and the host's array for it. `SharedParameters` keeps the two in step.
+
+    Attributes:
+        array: The host's array. It is None until the first `synchronize`, which may replace it at any time.
+        address: Where the guest's array was when last seen.
+        is_shared: False if the two cannot be on one memory. The host must then `assign` what it writes.
+    """
+
+    def __init__(self, name: str, weight: Weight, host: Arrays, locks: Collection[ModelLock]) -> None:
+        self.loan: Any = type(None)
+        self.name, self.weight, self.host, self.locks = name, weight, host, locks
         self.array: Array = None
-        self.is_lent = False
+        self.address, self.is_shared = -1, False
+        self.memory = _Memory(None)
+        self._held: Array = None
 
-    def _lend(self) -> tuple[Array, Callable[[], object]]:
-        guest = self.weight.arrays
-        if self._view is not None:
-            view = self._view.view()
-            return guest.share(view), weakref.ref(view)
-        lent = Value(self.array, self.host).to(guest, self.host.device(self.array))
-        return lent, weakref.ref(lent) if guest.is_one_object_a_buffer else lambda: True
+    def move_to(self, array: Array) -> None:
+        """Make `array` the host's array. The guest gets it with the next loan."""
+        self.array, self.loan = array, type(None)
+        view = self.host.view(array) if self.host.device(array) == self.weight.device == "cpu" else None
+        is_ordinary = view is not None and view.dtype in STANDARD and is_shareable(view)
+        self.memory = _Memory(view if is_ordinary else None)
 
-    def _take_over(self, current: Array) -> None:
-        """Move the host to the guest's value."""
-        guest, device = self.weight.arrays, self.weight.device
-        why = None if guest.mutable else "the host writes to its parameters"
-        self.array = Value(current, guest).to(self.host, device, why=why)
-        self._address = None if 0 in self.array.shape else self.host.address(self.array)
-        self.is_lent = not guest.mutable and self._address is not None
-        if self.is_lent:
-            self._view = self.host.view(self.array) if device == "cpu" else None
-            lent, self._loan = self._lend()
-            self.weight.bind(lent)
+    def follow(self, current: Array) -> bool:
+        """Take over the array that the guest has moved to. Return False if a write of the host's is lost."""
+        value, before = Value(current, self.weight.arrays), self.memory.when_left
+        self.memory.when_left = None
+        was_written = before is not None and not _same_bytes(before, self.memory.view)
+        if was_written and _same_bytes(before, to_host(value)):
+            return True  # The guest has only moved, as TensorFlow does for a sparse read.
+        why = None if self.weight.arrays.mutable else _WRITTEN
+        self.move_to(value.to(self.host, self.host.home(value.device), why=why))
+        return not was_written
 
-    def _is_on(self, current: Array) -> bool:
-        return self.array is not None and (
-            self._address is None or self._address == self.weight.arrays.address(current)
-        )
+    def lend(self) -> tuple[Array, HostArray]:
+        """Return the host's array as one of the guest's, and an object that lives as long as that memory is used."""
+        host, guest = self.host, self.weight.arrays
+        if self.memory.view is not None:
+            view = self.memory.view.view()
+            return guest.from_capsule(view.__dlpack__()), view
+        loan = _Loan(1, np.uint8)
+        loan.capsule = host.capsule(self.array)
+        alias = host.from_capsule(dlpack.reissue(loan.capsule, loan))
+        return Value(alias, host).to(guest, self.weight.device), loan
+
+    def note_place(self, current: Array, address: int) -> None:
+        """Record where the guest's array is, now that it has the host's value."""
+        self.address = address
+        self.is_shared = 0 in self.array.shape or address == self.host.address(self.array)
+        # While an array is held, no other can get its address. A loan does the same for shared memory.
+        self._held = None if self.is_shared else current
 
 
-def synchronize(links: Iterable[Link]) -> list[Link]:
-    """Bring both sides together, the guest's change first. Returns the links whose `array` is a new one."""
-    moved, lent = [], {}
-    for link in links:
-        if link.is_lent:
-            lent[link.weight] = link
-        elif not link._is_on(current := link.weight.read()):
-            link._take_over(current)
-            moved.append(link)
-    for weights in by_class(lent):
-        group = [lent[weight] for weight in weights]
-        arrays, loans = zip(*[link._lend() for link in group])
-        previous = weights[0].exchange(weights, list(arrays))
-        changed = [None if link._is_on(current) else current for link, current in zip(group, previous)]
-        del previous
-        for link, current, array, loan in zip(group, changed, arrays, loans):
-            is_held_elsewhere, link._loan = link._loan() is not None, loan
-            if current is not None or is_held_elsewhere:
-                link._take_over(array if current is None else current)
-                moved.append(link)
-    return moved
+def _same_bytes(first: Any, second: Any) -> bool:
+    return bool(first.shape == second.shape and first.tobytes() == second.tobytes())
+
+
+class _Group:
+    """Shared parameters of one class of weight, which their framework can read or bind in one call."""
+
+    def __init__(self, links: list[SharedParameter]) -> None:
+        self.links, self.weights = links, [link.weight for link in links]
+        self.guest, self.locks = self.weights[0].arrays, {lock for link in links for lock in link.locks}
+        self.read = functools.partial(self.weights[0].read_all, self.weights)
+        self.is_on_host = all(weight.device == "cpu" for weight in self.weights)
+        self._references: list[int] | None = None
+
+    def locate(self, arrays: list[Array]) -> list[int]:
+        return list(self.guest.addresses(arrays))
+
+    def has_moved(self) -> bool:
+        return self.locate(self.read()) != list(map(_ADDRESS, self.links))
+
+    def is_known_to_be_alone(self) -> bool:
+        """Tell, from reference counts alone, that nobody has taken hold of an array since the last loan."""
+        return self._references is not None and self._references == list(map(sys.getrefcount, self.read()))
+
+    def follow(self, lost: list[SharedParameter]) -> None:
+        current = self.read()
+        addresses = self.locate(current)
+        if self._take_over(current, addresses, list(map(_ADDRESS, self.links)), lost):
+            self.lend(lost, addresses)
+
+    def _take_over(
+        self, arrays: list[Array], found: list[int], expected: list[int], lost: list[SharedParameter]
+    ) -> bool:
+        """Follow those of the guest's arrays that are not where they were expected, and say if there were any."""
+        for link, array in compress(zip(self.links, arrays), map(ne, found, expected)):
+            if not link.follow(array):
+                lost.append(link)
+        return found != expected
+
+    def lend(self, lost: list[SharedParameter], expected: list[int]) -> None:
+        """Give the guest the host's arrays, in place of those at the `expected` addresses."""
+        links, guest = self.links, self.guest
+        self._references = None
+        if guest.mutable:
+            self._note_places(self.read())
+            return
+        views = list(map(_VIEW, links))
+        if type(None) in map(type, views):
+            arrays, loans = map(list, zip(*map(SharedParameter.lend, links)))
+        else:
+            loans = list(map(np.ndarray.view, views))
+            arrays = guest.from_capsules(map(_CAPSULE, loans))
+        previous = self.weights[0].exchange(self.weights, arrays)
+        found = self.locate(previous)
+        is_in_place = True
+        for link, loan in zip(links, loans):
+            memory, old = link.memory, link.loan()
+            is_in_place = is_in_place and old is not None
+            link.loan = weakref.ref(loan, memory.note_departure)
+            memory.when_left = None
+            if old is not None:
+                alive = map(is_not, map(call, memory.earlier_loans), repeat(None))
+                memory.earlier_loans = [*compress(memory.earlier_loans, alive), weakref.ref(old)]
+        if not is_in_place:
+            self._note_places(arrays)
+        if found != expected:  # The guest had moved, and the exchange has taken its new values away.
+            uninterrupted(self._take_over, previous, found, expected, lost)
+            self.lend(lost, self.locate(arrays))
+
+    def _note_places(self, arrays: list[Array]) -> None:
+        for link, array, address in zip(self.links, arrays, self.guest.addresses(arrays)):
+            link.note_place(array, address)
+
+    def make_exclusive(self, lost: list[SharedParameter]) -> None:
+        """Make sure that nothing of the guest's but its weights is on the host's memory."""
+        if type(None) in map(type, map(call, map(_LOAN, self.links))):
+            self.follow(lost)
+        self.lend(lost, list(map(_ADDRESS, self.links)))
+        if not self.is_on_host:
+            ordering.settle()
+        held = dict.fromkeys(
+ [link for link in self.links for loan in link.memory.earlier_loans if loan() is not None])
+        for link in held:
+            value = Value(link.array, link.host)
+            link.move_to(value.to(link.host, value.device, why="another array shares the parameter's memory"))
+        if held:
+            self.lend(lost, list(map(_ADDRESS, self.links)))
+        if self.guest.is_one_object_a_buffer:
+            self._references = list(map(sys.getrefcount, self.read()))
+
+
+class SharedParameters:
+    """Any number of shared parameters, kept in step with no Python call for each while nothing changes."""
+
+    def __init__(self, links: Iterable[SharedParameter]) -> None:
+        groups: dict[tuple[type, bool], list[SharedParameter]] = {}
+        for link in links:
+            groups.setdefault((type(link.weight), link.weight.is_parameter), []).append(link)
+        self._groups = list(map(_Group, groups.values()))
+
+    def synchronize(self, before_writing: bool = False, is_routine: bool = False) -> None:
+        """Make the host follow every weight that its guest has moved. That replaces the link's `array`.
+
+        Args:
+            before_writing: Also move the host off memory that the guest has shared with anything else.
+            is_routine: No write is announced, but one to the parameters may follow the next backward pass.
+
+        Raises:
+            ConflictingWritesError: The host wrote to a weight that the guest had already replaced.
+        """
+        lost: list[SharedParameter] = []
+        for group in self._groups:
+            may_write = before_writing and not group.guest.mutable
+            if may_write and is_routine:
+                may_write = group.weights[0].is_parameter and not group.is_known_to_be_alone()
+            if may_write:
+                with_locks(group.locks, functools.partial(group.make_exclusive, lost))
+            elif group.has_moved():
+                with_locks(group.locks, functools.partial(uninterrupted, group.follow, lost))
+        if lost:
+            raise conflict([link.name for link in lost])
+
+
+def assign(link: SharedParameter, array: Array) -> None:
+    """Give both sides a new value, on the memory of the host's `array` if possible. The old memory stays as it is."""
+    group, weight, value = _Group([link]), link.weight, Value(array, link.host)
+
+    def bind() -> None:
+        link.move_to(array)
+        if weight.arrays.mutable:
+            weight.bind(value.to(weight.arrays, weight.device))
+        group.lend([], group.locate(group.read()))
+
+    with_locks(link.locks, functools.partial(uninterrupted, bind))
+
+
+def conflict(names: Sequence[str]) -> ConflictingWritesError:
+    return ConflictingWritesError(
+        f"{', '.join(names[:4])} got a new value in the guest, and was then written to through the host's older "
+        "array. Both sides now have the guest's value. Make the write again; after changing the guest, fetch "
+        "the host's parameters anew or call its refresh()"
+    )

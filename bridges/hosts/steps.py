@@ -6,6 +6,7 @@ The gradient, the tangent and the batch of a `Step` are steps again, so a host t
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, repeat
+from operator import is_not
 from typing import Any, NamedTuple
 
 from bridges.arrays import trees
@@ -97,6 +98,7 @@ class Forward(Step):
         has_masks: Whether inputs may be `Masked`. An output that has a mask then comes as `Masked` too.
         widens: Whether int32 inputs may stand for int64 ones, which the host lacks.
         regularized: The regularisers that the host has counted already.
+        settings: Attributes of an enclosing `Pass` that hold for this one too, such as `frozen`.
         outputs: The structure of the last outputs, and their leaves that are no arrays.
         is_inferred: Whether `outputs` was fixed beforehand, and must hold for every call.
     """
@@ -110,6 +112,7 @@ class Forward(Step):
     has_masks: bool = False
     widens: bool = False
     regularized: Collection[Hashable] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
     outputs: Any = None
     is_inferred: bool = False
     is_trial: bool = field(default=False, repr=False)
@@ -139,19 +142,23 @@ class Forward(Step):
         layout = self.plan.layout
         chosen = set(compress(layout.params.weights, wanted[first:]))
         settings: dict[str, Any] = {
+            **self.settings,
             "wanted": chosen,
             "regularized": set(self.regularized),
             "is_trial": self.is_trial,
             "widens": self.widens,
             "layout": layout,
         }
-        if self.thaws and layout.only_frozen:
+        if self.thaws and settings.get("frozen"):
+            settings["thawed"] = chosen
+        elif self.thaws and layout.only_frozen:
             settings["thawed"] = chosen & layout.only_frozen
         key = _as_key(arrays[-1], batch is not None and batch.mapped[-1])
         if batch is not None:
             weights = layout.params.weights + layout.state.weights
             settings |= {"batch": batch.size, "mapped": frozenset(compress(weights, batch.mapped[first:]))}
-        done = self.plan(arrays[first:last], arrays[last:-1], key, args, kwargs, False, **settings)
+        params = arrays[first:last] if any(map(is_not, arrays[first:last], repeat(None))) else ()
+        done = self.plan(params, arrays[last:-1], key, args, kwargs, False, **settings)
 
         outputs, structure, slots = done.outputs, done.structure, done.derivative.results
         if self.has_masks and any(type(leaf) is Value and leaf.mask for leaf in outputs):

@@ -16,6 +16,23 @@ from bridges.autodiff.weights import Weight
 _NO_WEIGHTS: Mapping[str, Weight] = {}
 
 
+class LayerModes(NamedTuple):
+    """The mode that a host has set for one stage.
+
+    Attributes:
+        overrides: The layers whose mode differs from their parent's, by their paths, each before its children.
+    """
+
+    training: bool
+    overrides: tuple[tuple[str, bool], ...] = ()
+
+
+def mode_at(path: str, overrides: Sequence[tuple[str, bool]]) -> bool | None:
+    """Return the mode that the nearest override gives the layer at `path`, if there is one."""
+    found = (flag for above, flag in reversed(overrides) if not above or f"{path}.".startswith(f"{above}."))
+    return next(found, None)
+
+
 class Mode(NamedTuple):
     """How one call runs. Traces are cached by it.
 
@@ -30,6 +47,7 @@ class Mode(NamedTuple):
     penalized: bool = False
     regularizers: tuple[Hashable, ...] = ()
     padded: bool = False
+    overrides: tuple[tuple[str, bool], ...] = ()  # See `LayerModes`.
 
 
 class Inputs(NamedTuple):
@@ -95,6 +113,20 @@ class Guest:
 
     def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
         return Outputs(self.model(*inputs.args, **inputs.kwargs))
+
+    def is_in_training(self) -> bool:
+        """Tell which mode the user's model is in. One that keeps no mode counts as training."""
+        return True
+
+    def layer_names(self) -> Mapping[str, str | None] | None:
+        """Return the layers by their paths, each with its own name if it has one.
+
+        None says that the guest cannot follow `Mode.overrides`.
+        """
+        return None
+
+    def set_trainable(self, weight: Weight, trainable: bool) -> None:
+        """Freeze or unfreeze a parameter in the model itself, if its framework has a way to."""
 
     def regularizers(self) -> Sequence[Hashable]:
         return ()

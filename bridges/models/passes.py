@@ -14,6 +14,7 @@ from bridges.autodiff.weights import Weight
 from bridges.errors import BridgesError
 from bridges.models import special
 from bridges.models.calls import Call
+from bridges.models.guest import LayerModes
 
 
 class Observer(Protocol):
@@ -42,6 +43,7 @@ class Pass:
         stand_ins: The slots by which some of those arrays are differentiated, in place of their weights.
         wanted: The weights to differentiate by, or None for all that are trainable.
         thawed: Those of them that get a gradient even inside `frozen`.
+        modes: The modes that a host has set for single shims and their layers.
         seeds: One seed for each stage in turn, if the pass has a key.
         is_hosted: Whether stages must keep what a second derivative needs, and store no gradient.
         is_pure: Whether the caller relies on the pass being repeatable.
@@ -63,6 +65,7 @@ class Pass:
     stand_ins: Mapping[Weight, Slot] = {}
     wanted: Collection[Weight] | None = None
     thawed: Collection[Weight] = ()
+    modes: Mapping[Any, LayerModes] = {}
     seeds: Iterator[int] | None = None
     traced: TracedArrays | None = None
     callback: Callable[..., tuple[Any, Array | None]] | None = None

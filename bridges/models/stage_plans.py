@@ -55,6 +55,8 @@ class StagePlan:
         guest, is_recorded = self.guest, run.tape is not None
         training = not run.frozen and (run.training if shim.training is None else shim.training)
         mode = Mode(training, shim.precision, is_recorded or run.is_hosted, (), run.padded)
+        if run.modes and shim in run.modes and not run.frozen and shim.training is None:
+            mode = mode._replace(**run.modes[shim]._asdict())
         if self._may_regularize and mode.penalized and not run.frozen and (counted := guest.regularizers()):
             mode = mode._replace(regularizers=tuple(r for r in counted if r not in run.regularized))
 

@@ -82,8 +82,6 @@ def test_state_dict_deepcopy_and_freezing(name):
     assert first.grad is None
     assert not torch.allclose(twin(X), y)
     assert torch.equal(module(X), y)
-    with pytest.raises(br.UnsupportedOperationError, match=r"cannot become torch.float64"):
-        module.double()
 
 
 @pytest.mark.cuda
@@ -142,6 +140,10 @@ def test_torch_func():
         lambda f: func.grad(lambda x: f(x).sum())(X),
         lambda f: func.vmap(f)(X[:, None]),
         lambda f: func.jacrev(f)(X[:2]),
+        lambda f: func.jvp(f, (X,), (X.flip(0),)),
+        lambda f: func.jacfwd(f)(X[:1]),
+        lambda f: func.hessian(lambda x: f(x).sum())(X[:1]),
+        lambda f: func.jacfwd(func.jacfwd(lambda x: f(x).sum()))(X[:1]),
         lambda f: func.vmap(func.grad(lambda x: f(x).square().sum()))(X[:3, None]),
         lambda f: func.jacrev(func.grad(lambda x: f(x).sum()))(X[:1]),
     ):
@@ -151,8 +153,6 @@ def test_torch_func():
     module.load_state_dict(params)
     module(X).sum().backward()
     assert_trees_close(gradients, {name: p.grad for name, p in module.named_parameters()})
-    with pytest.raises(br.UnsupportedOperationError, match="forward-mode"):
-        func.jacfwd(module)(X)
 
 
 def test_gradcheck_and_gradgradcheck_through_keras():

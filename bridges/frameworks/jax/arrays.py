@@ -3,7 +3,7 @@
 import functools
 import importlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -137,6 +137,9 @@ class JaxArrays(Arrays):
 
     def address(self, x: Array) -> int:
         return int(x.unsafe_buffer_pointer())
+
+    def addresses(self, arrays: Sequence[Array]) -> Iterable[int]:
+        return [x.unsafe_buffer_pointer() for x in arrays]
 
     def narrowed(self, dtype: DType) -> DType:
         return jax.dtypes.canonicalize_dtype(dtype) if dtype in _STANDARD else dtype

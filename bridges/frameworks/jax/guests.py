@@ -15,10 +15,12 @@ from bridges.frameworks.jax.flags import is_in_eval_as_a_whole
 from bridges.frameworks.jax.trees import Tree, with_distinct_names
 from bridges.frameworks.jax.weights import Leaf
 from bridges.models import seeds
-from bridges.models.guest import Inputs, Mode, Outputs, owner_of
+from bridges.models.guest import Inputs, Mode, Outputs, mode_at, owner_of
 from bridges.models.watched import WatchedGuest
 
 _KEY_NAMES = ("key", "rng")
+_TRAINING_NAMES = ("train", "training", "is_training")
+_EVAL_NAMES = ("deterministic", "use_running_average", "inference")
 
 Values = dict[Weight, Array]
 
@@ -84,10 +86,10 @@ class FunctionGuest(WatchedGuest):
         args, kwargs = inputs.args, self.keywords(values, inputs, mode)
         if self.params is not None:
             switches = self._is_in_eval or not mode.training
-            args = (
-                self.params.build(values, dict.fromkeys(self._flags if switches else (), not mode.training)),
-                *args,
-            )
+            flags = dict.fromkeys(self._flags if switches else (), not mode.training)
+            names = self.params.names
+            flags |= {index: True for index in self._flags if mode_at(names[index], mode.overrides) is False}
+            args = (self.params.build(values, flags), *args)
         if self.state is None:
             return self.model(*args, **kwargs)
         y, state = self.model(*args, state=self.state.build(values), **kwargs)
@@ -103,11 +105,25 @@ class FunctionGuest(WatchedGuest):
         return jax.random.fold_in(jax.random.key(seed), count)
 
     def keywords(self, values: Values, inputs: Inputs, mode: Mode) -> dict[str, Any]:
-        offered: dict[str, Any] = dict.fromkeys(("train", "training", "is_training"), mode.training)
-        offered |= dict.fromkeys(("deterministic", "use_running_average", "inference"), not mode.training)
+        offered: dict[str, Any] = dict.fromkeys(_TRAINING_NAMES, mode.training)
+        offered |= dict.fromkeys(_EVAL_NAMES, not mode.training)
         if self.generator is not None and FunctionGuest.wants_key(self):
             offered |= dict.fromkeys(_KEY_NAMES, self.next_key(values, mode))
         return self.with_defaults(inputs, **offered)
+
+    def is_in_training(self) -> bool:
+        return not self._is_in_eval
+
+    def layer_names(self) -> Mapping[str, str | None] | None:
+        if self.params is None or (self.state is not None and not self._flags):
+            return None
+        if not set(self.arguments).isdisjoint(_TRAINING_NAMES + _EVAL_NAMES):
+            return None
+        paths = (self.params.names[index].rpartition(".")[0] for index in self._flags)
+        return dict.fromkeys(filter(None, paths))
+
+    def set_trainable(self, weight: Weight, trainable: bool) -> None:
+        vars(weight)["trainable"] = trainable
 
     def current_params(self) -> Any:
         return self.params and self.params.build()

@@ -17,7 +17,7 @@ from bridges.frameworks.jax.flags import is_in_eval_as_a_whole
 from bridges.frameworks.jax.replicas import Part, Replica, raw_value, set_raw_value
 from bridges.frameworks.jax.trees import with_distinct_names
 from bridges.frameworks.jax.weights import JaxWeight, as_data, like
-from bridges.models.guest import Inputs, Mode, Outputs
+from bridges.models.guest import Inputs, Mode, Outputs, mode_at
 from bridges.models.tracing.watcher import NeedsEager
 from bridges.models.watched import WatchedGuest
 
@@ -152,6 +152,10 @@ class NnxGuest(WatchedGuest):
         before = [_get_leaf(*place) for place in places]
         for layer, name in self._flags_to_switch(mode):
             setattr(replica.twin_of(layer), name, not mode.training)
+        for path, layer in self._layers_by_path().items() if mode.overrides else ():
+            if mode_at(path, mode.overrides) is False:
+                for name in filter(vars(layer).__contains__, _EVAL_FLAGS):
+                    setattr(replica.twin_of(layer), name, True)
         replica.mark(unwatched={id(weight.holder) for weight in values})
         function = replica.root if self.model is self.owner else getattr(replica.root, self.model.__name__)
         y = function(*inputs.args, **self.with_defaults(inputs, train=mode.training, training=mode.training))
@@ -160,6 +164,22 @@ class NnxGuest(WatchedGuest):
             value if new is old else as_data(new) for value, old, new in zip(values.values(), before, now)
         ]
         return Outputs(y), after, replica
+
+    def _layers_by_path(self) -> dict[str, Any]:
+        return {path: part for path, part in self.settings.found.items() if isinstance(part, nnx.Module)}
+
+    def layer_names(self) -> Mapping[str, str | None] | None:
+        self.weights()
+        takes_a_mode = {"train", "training"}.intersection(self.arguments)
+        return None if takes_a_mode else dict.fromkeys(filter(None, self._layers_by_path()))
+
+    def is_in_training(self) -> bool:
+        return not is_in_eval_as_a_whole(
+            [(type(layer), getattr(layer, name)) for layer, name in self._flags()]
+        )
+
+    def set_trainable(self, weight: Weight, trainable: bool) -> None:
+        vars(weight)["trainable"] = trainable
 
     def _flags(self) -> list[tuple[Any, str]]:
         layers = (node for _, node in nnx.iter_graph(self.owner) if isinstance(node, nnx.Module))

@@ -15,6 +15,7 @@ from bridges.autodiff.weights import Weight
 from bridges.errors import NotAModelError
 from bridges.frameworks.keras import internals, weights
 from bridges.frameworks.keras.layers import LayerGuest
+from bridges.frameworks.keras.modes import layer_modes
 from bridges.frameworks.keras.scopes import CallScope, mixed_precision
 from bridges.interrupts import temporarily
 from bridges.models.guest import Guest, Inputs, Mode, Outputs, owner_of
@@ -104,8 +105,42 @@ class KerasGuest(LayerGuest):
             if mode.precision:
                 stack.enter_context(mixed_precision(self.layers, mode.precision))
             stack.enter_context(internals.outer_call(inputs.kwargs.get("training", mode.training)))
+            if mode.overrides:
+                stack.enter_context(layer_modes(self._overridden(mode)))
             stack.enter_context(scope)
             return stack.pop_all().close
+
+    def _overridden(self, mode: Mode) -> list[tuple[Any, bool]]:
+        """Return the layers that get a mode. One that is set on a list of layers goes to those in the list."""
+        layers, overrides = self._layers_by_path(), dict(mode.overrides)
+        pairs = []
+        for path, layer in layers.items():
+            above = path
+            while above and above not in overrides and (above := above.rpartition(".")[0]) not in layers:
+                pass
+            if above in overrides and (above == path or above not in layers):
+                pairs.append((layer, overrides[above]))
+        return pairs
+
+    def _layers_by_path(self) -> dict[str, Any]:
+        layers = {path: part for path, part in self.settings.found.items() if self.is_layer(part)}
+        # A Sequential model runs its layers through a Functional one of its own.
+        inner = {f"{path}.functional".lstrip(".") for path, part in layers.items() if self.graph_layers(part)}
+        return {
+            path: layer
+            for path, layer in layers.items()
+            if path not in inner and not isinstance(layer, keras.layers.InputLayer)
+        }
+
+    def layer_names(self) -> Mapping[str, str | None] | None:
+        self.weights()
+        return {path: layer.name for path, layer in self._layers_by_path().items() if path}
+
+    def set_trainable(self, weight: Weight, trainable: bool) -> None:
+        weight.switch.trainable = trainable
+        for layer in self.layers if trainable else ():  # A frozen layer hides its variables from `fit`.
+            if not layer.trainable and any(variable is weight.switch for variable in layer.weights):
+                internals.unfreeze_alone(layer)
 
     def scope(self, values: Mapping[Weight, Array]) -> CallScope:
         """Return a scope in which this thread's reads of these weights give `values`."""

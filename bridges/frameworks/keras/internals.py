@@ -124,3 +124,8 @@ def inner_layers(layer: Any, recursive: bool) -> list[Any]:
 def stepped_variables(optimizer: Any) -> list[Any]:
     """Return the model's variables for which an optimizer was built."""
     return list(optimizer._trainable_variables)
+
+
+def unfreeze_alone(layer: Any) -> None:
+    """Set a layer's own flag. The public setter would also unfreeze everything inside it."""
+    layer._trainable = True

@@ -12,10 +12,11 @@ from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
 from bridges.autodiff.tape import Gradients, Pullback
 from bridges.autodiff.weights import SavedValues, Weight
+from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.paddle import internals
 from bridges.frameworks.paddle.arrays import ARRAYS
 from bridges.models.calls import Call, Result
-from bridges.models.guest import Guest, Outputs, owner_of
+from bridges.models.guest import Guest, Mode, Outputs, mode_at, owner_of
 from bridges.models.locks import lock_of
 from bridges.models.modules import IS_TRAINING, Library, ModuleTree
 from bridges.models.reachable import undoing_writes
@@ -89,6 +90,22 @@ class LayerGuest(Guest):
         if self.tree.has_changed():
             self._read()
         return self._weights
+
+    def is_in_training(self) -> bool:
+        return bool(self.owner.training)
+
+    def layer_names(self) -> Mapping[str, str | None] | None:
+        is_switchable = self.tree.is_replicable and not self.lock.is_run_in_place
+        return dict.fromkeys(path for path, _ in self.owner.named_sublayers()) if is_switchable else None
+
+    def overridden(self, flags: tuple[bool, ...], mode: Mode) -> tuple[bool, ...]:
+        """Return the layers' flags, with those that a host has put in eval mode."""
+        layers = self.owner.named_sublayers(include_self=True)
+        in_eval = {id(layer) for path, layer in layers if mode_at(path, mode.overrides) is False}
+        return tuple(flag and id(layer) not in in_eval for flag, layer in zip(flags, self.tree.modules))
+
+    def set_trainable(self, weight: Weight, trainable: bool) -> None:
+        weight.holder.stop_gradient = not trainable
 
     def entry_point(self) -> Callable[..., Any]:
         return getattr(self.model, "forward", self.model)  # type: ignore[no-any-return]
@@ -169,6 +186,10 @@ class PaddleShim(Shim):
         tree, training = guest.tree, call.mode.training
         before = tuple(map(IS_TRAINING, tree.modules))
         flags = flags_off_the_model(tree, training, before) if tree.is_replicable else None
+        if call.mode.overrides:
+            if flags is None or self.lock.is_run_in_place:
+                raise UnsupportedOperationError(f"{self.name} takes one mode for all of its layers")
+            flags = guest.overridden(flags, call.mode)
         if flags is None or self.lock.is_run_in_place:
             return self.in_place(
                 call, lambda call: self._run(call, guest.model, {}), lambda: tree.switch(training)

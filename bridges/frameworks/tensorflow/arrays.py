@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -178,6 +178,12 @@ class TensorFlowArrays(Arrays):
         return _from_dlpack(producer.__dlpack__())
 
     from_capsule = staticmethod(_from_dlpack)
+
+    def from_capsules(self, capsules: Iterable[dlpack.Capsule]) -> list[Array]:
+        return internals.from_capsules(capsules)
+
+    def addresses(self, arrays: Sequence[Array]) -> Iterable[int]:
+        return dlpack.data_pointers(internals.to_capsules(arrays))
 
     def view(self, x: Array) -> HostArray:
         if self.dtype(x) in _FLOAT8:  # `__array__` shares memory too, unless it returns a scalar

@@ -5,7 +5,7 @@ Each is looked up on use, so only its own feature fails without it.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -21,6 +21,8 @@ OP_CALLBACKS = "tensorflow.python.framework:op_callbacks"
 VARIABLE_WATCHER = "tensorflow.python.eager.record:VariableWatcher"
 AUTO_TRACKABLE = "tensorflow.python.trackable.autotrackable:AutoTrackable"
 EAGER_TENSOR = "tensorflow.python.framework.ops:EagerTensor"
+TO_CAPSULE = "tensorflow.python.pywrap_tfe:TFE_ToDlpackCapsule"
+FROM_CAPSULE = "tensorflow.python.pywrap_tfe:TFE_FromDlpackCapsule"
 
 _Found = TypeVar("_Found")
 FlatCall = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
@@ -135,3 +137,17 @@ def quick_getter(name: str, public: Callable[[tf.Tensor], _Found]) -> Callable[[
     """Return a method or property of eager tensors as a function, which is several times as fast as `public`."""
     found = find(f"{EAGER_TENSOR}.{name}")
     return public if found is None else found if callable(found) else found.__get__
+
+
+def to_capsules(tensors: Iterable[tf.Tensor]) -> list[object]:
+    """Export many tensors, with no Python call for each."""
+    return list(map(find(TO_CAPSULE) or tf.experimental.dlpack.to_dlpack, tensors))
+
+
+def from_capsules(capsules: Iterable[object]) -> list[tf.Tensor]:
+    """Import many capsules. The public function looks up the context twice for each."""
+    accept, context = find(FROM_CAPSULE), find(CONTEXT)
+    handle = context and getattr(context(), "_context_handle", None)
+    if accept is None or handle is None:
+        return list(map(tf.experimental.dlpack.from_dlpack, capsules))
+    return list(map(accept, capsules, itertools.repeat(handle)))

@@ -22,6 +22,7 @@ class TensorFlowWeight(SwitchedWeight):
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder, holder.trainable)
+        self._reads: dict[tuple[Weight, ...], Graph] = {}
         self._exchanges: dict[tuple[Weight, ...], Graph] = {}  # The key is the rest of the group.
 
     @functools.cached_property
@@ -51,12 +52,30 @@ class TensorFlowWeight(SwitchedWeight):
         self.holder.assign(array, read_value=False)
 
     @classmethod
+    def read_all(cls, weights: list[Any]) -> list[Array]:
+        if len(weights) == 1:
+            return [_read_uncopied(weights[0].holder)]
+        return list(remembered(weights[0]._reads, tuple(weights[1:]), lambda: _read_graph(weights))(()))
+
+    @classmethod
     def exchange(cls, weights: list[Any], arrays: list[Array]) -> list[Array]:
         """Use one graph for all, since its call costs only as much as one or two eager operations."""
         if len(weights) == 1:
             return super().exchange(weights, arrays)
         graph = remembered(weights[0]._exchanges, tuple(weights[1:]), lambda: _exchange_graph(weights))
         return list(graph(arrays))
+
+
+def _read_uncopied(variable: tf.Variable) -> Array:
+    """After one sparse read, TensorFlow would copy the variable at every later read and assignment."""
+    with tf.device(variable.device):
+        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+    return variable.value()
+
+
+def _read_graph(weights: list[Weight]) -> Graph:
+    variables = [weight.holder for weight in weights]
+    return Graph(lambda: list(map(_read_uncopied, variables)), (), only_moves=True)
 
 
 def _exchange_graph(weights: list[Weight]) -> Graph:

@@ -78,3 +78,7 @@ class ThincHost(thinc.api.Model):
             return structure.unflatten([x if d is None else d for x, d in zip(inputs, trees.flatten(dx)[0])])
 
         return y, backprop
+
+
+def host_for(model: Model) -> ThincHost:
+    return ThincHost(model)

@@ -40,7 +40,7 @@ _STEP_BY_STEP = {
 }
 _RECURRENT = (nn.RNN, nn.GRU, nn.LSTM)
 # Their state lies in C++ objects, which are bound to the user's own parameters.
-_BOUND_TO_THEIR_PARAMETERS = ("torch.distributed", "torch.nn.parallel", "torch.jit")
+_BOUND_TO_THEIR_PARAMETERS = ("torch.distributed", "torch.nn.parallel", "torch.jit", "bridges.")
 
 
 def _can_replicate(module: nn.Module) -> bool:
@@ -82,7 +82,7 @@ class ModuleGuest(Guest):
         places: dict[Weight, list[tuple[int, str, str]]] = {}
         parameters, buffers = internals.WEIGHTS
         for prefix, module in self.owner.named_modules():
-            index = tree.index[id(module)]
+            index = tree.index.get(id(module), 0)  # A host lists the module that it stands for.
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 if not is_lazy(parameter):
                     places.setdefault(TorchWeight.of(parameter), []).append((index, parameters, name))
@@ -115,6 +115,9 @@ class ModuleGuest(Guest):
         if self._has_lazy or self.tree.has_changed():
             self._read()
         return self._weights
+
+    def is_in_training(self) -> bool:
+        return bool(self.owner.training)
 
     def is_built(self) -> bool:
         return self._was_built or not self._has_lazy

@@ -1,235 +1,423 @@
 """Any model as a torch module."""
 
-import copy
-import dataclasses
-import random
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
+from typing import Any, NoReturn, Self
 
 import torch
-from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import Tensor, nn
 
-from bridges.autodiff.values import as_value
-from bridges.autodiff.weights import Weight
+from bridges.arrays import trees
+from bridges.autodiff.values import Masked
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
-from bridges.frameworks.torch.autograd import call_step
-from bridges.frameworks.torch.weights import TorchWeight
+from bridges.frameworks.torch.layers import GuestLayer
+from bridges.frameworks.torch.mounting import Mounted, module_of
+from bridges.frameworks.torch.parameters import assign, is_linked
+from bridges.frameworks.torch.parts import ForeignPart, as_tensor
+from bridges.frameworks.torch.shim import PyTorchShim
+from bridges.frameworks.torch.traced import TRACED
+from bridges.hosts.direct import call_directly, split
 from bridges.hosts.exporting import EXPORT
 from bridges.hosts.hosting import require_built
-from bridges.hosts.links import Link, synchronize
-from bridges.hosts.steps import Forward, split_call
-from bridges.models.model import Model
+from bridges.models.locks import hold_for_writing
+from bridges.models.model import Args, Kwargs, Model
+from bridges.models.passes import Pass
 from bridges.models.shim import Shim
 
-
-@dataclasses.dataclass
-class _Entry:
-    weight: Weight
-    table: dict[str, Any]  # the parameters or the buffers of the module that holds it
-    attribute: str
-    tensor: Any
-    link: Link | None
-    trainable: bool
-    handle: Weight | None = None  # while it lives, fused optimizers count their writes
+_NOT_ONE_GRAPH = (
+    "A hosted model runs outside torch's graph, so it needs a graph break: compile without fullgraph=True. "
+    "For one file that serves the whole model, use bridges.export"
+)
 
 
-class TorchHost(nn.Module):
-    """A `bridges.Model` as a module.
+class TorchHost(GuestLayer):
+    """A `bridges.Model` as a module. Its torch stages are its children, and are called directly.
 
     Attributes:
-        penalty: The regularisers and `add_loss` terms of the last call, to be added to the loss.
+        guest: The model.
+        penalty: The regularisers and `add_loss` terms of this thread's last call, to be added to the loss.
     """
 
-    def __init__(self, model: Model) -> None:
+    guest: Model
+
+    def __new__(cls, model: Model | None = None, *args: object) -> "TorchHost":
+        is_one_module = model is not None and any(
+            not prefix and module_of(stage) is not None for prefix, stage in model.walk()
+        )
+        return super().__new__(ModuleHost if is_one_module else cls)
+
+    def __init__(self, model: Model, copied: Mapping[str, Tensor] | None = None) -> None:
         super().__init__()
-        self.guest = model
-        self.penalty = torch.zeros(())
-        self._entries: dict[str, _Entry] = {}
-        self._shims = [stage for _, stage in model.walk() if isinstance(stage, Shim)]
-        self._has_foreign_stages = any(shim.arrays is not ARRAYS for shim in self._shims)
-        self._register({})
-        self._refresh()
-        _hosts.add(self)
+        vars(self).update(guest=model, _last=threading.local(), _lock=threading.RLock(), _dtype=None)
+        shims = [stage for _, stage in model.walk() if isinstance(stage, Shim)]
+        vars(self)["training"] = not shims or any(shim.guest.is_in_training() for shim in shims)
+        self._mount(copied or {})
+
+    def _mount(self, copied: Mapping[str, Tensor]) -> None:
+        mounted = self._lay_out(copied)
+        mounted.linked.synchronize()
+        direct = split(self.guest, _is_direct, has_values=True)
+        is_built = all(shim.guest.is_built() for shim in mounted.shims)
+        vars(self).update(_direct=direct, _parts={}, _is_built=is_built, _is_restless=True, _mounted=mounted)
+
+    def _lay_out(self, copied: Mapping[str, Tensor]) -> Mounted:
+        return Mounted(self, self.guest, self._replace_stage, vars(self).get("_mounted"), copied)
+
+    def _current(self) -> Mounted:
+        """Return the layout, made again if a stage has gained or lost weights."""
+        if self._mounted.is_stale() or not self._is_built:
+            with self._lock:
+                if self._mounted.is_stale() or all(shim.guest.is_built() for shim in self._mounted.shims):
+                    self._mount({})
+        return self._mounted
+
+    @property
+    def penalty(self) -> Tensor:
+        penalty: Tensor | None = getattr(self._last, "penalty", None)
+        return torch.zeros(()) if penalty is None else penalty
+
+    def refresh(self) -> None:
+        """Take over what was assigned on the guest's side. Calls, optimizers and `state_dict` do so themselves."""
+        self._current().linked.synchronize(before_writing=True)
+
+    def _linked_tensors(self) -> dict[str, Tensor]:
+        places = self._current().places
+        tensors = {name: places[w].tensor for name, w in self.guest.weights().items() if w in places}
+        return {name: tensor for name, tensor in tensors.items() if is_linked(tensor)}
+
+    # Calling
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if EXPORT.stand_in is not None:
             return EXPORT.stand_in(self.guest, args, kwargs)
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._forward)(args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return internals.outside_the_graph(self._forward, _NOT_ONE_GRAPH)(args, kwargs)
         return self._forward(args, kwargs)
 
-    def _forward(self, args: Any, kwargs: Any) -> Any:
-        signature, inputs = split_call(args, kwargs)
-        inputs = [x if isinstance(x, torch.Tensor) else _as_tensor(x) for x in inputs]
-        if self._has_foreign_stages:
-            # torch's autocast does not reach the other frameworks, whose weights stay float32.
-            inputs = [x.float() if x.itemsize == 2 and _was_autocast(x) else x for x in inputs]
-        if not all(shim.guest.is_built() for shim in self._shims):
-            self.guest(*args, **kwargs)
-        is_pure = internals.is_transformed()
-        if not is_pure:
-            self._refresh(buffers=False)
-        # `functional_call` may have put other tensors in place.
-        params = {
-            name: tensor
-            for name, entry in self._entries.items()
-            if (tensor := entry.table[entry.attribute]) is not entry.tensor or entry.weight.is_parameter
-        }
-        # A repeated pass updates no statistics.
-        state: list[str] | None = [] if is_pure or internals.is_in_backward() else None
-        step = Forward(
-            self.guest,
-            signature,
-            list(params),
-            state,
-            self.training,
-        )
-        y, penalty, _ = step.rebuild(call_step(step, (*inputs, *params.values(), self._key(is_pure))))
-        # A module's own setattr is slow.
-        self.__dict__["penalty"] = torch.zeros(()) if penalty is None else penalty
+    def _forward(self, args: Args, kwargs: Kwargs) -> Any:
+        y, self._last.penalty = self._run(args, kwargs)
         return y
 
-    def _key(self, is_pure: bool) -> Any:
-        """Drawn from torch's generator, so that seeding it and activation checkpointing reach the guest."""
-        if not self.training and all(shim.training is not True for shim in self._shims):
-            return None
-        has_seeds = len(self._weights) > len(self._entries)
-        if is_pure and not has_seeds:  # `vmap` refuses a draw, even for a model that uses none
-            return torch.tensor(random.getrandbits(62), device="cpu")
-        if has_seeds or any(shim.arrays is not ARRAYS and shim.arrays.mutable for shim in self._shims):
-            return torch.randint(2**62, (), device="cpu")
-        return None
+    def _run(self, args: Args, kwargs: Kwargs) -> tuple[Any, Tensor | None]:
+        mounted, training = self._current(), self.training
+        if mounted.were_children_replaced():
+            mounted.refuse_replaced_children()
+        modes = mounted.modes(training)
+        if self._direct is None:
+            return self._call_part(self.guest, args, kwargs, training, {"modes": modes} if modes else {})
+        values = {}
+        if mounted.are_tensors_swapped():
+            now = (
+                (weight, place.table[place.name], place.tensor) for weight, place in mounted.places.items()
+            )
+            values = {weight: x for weight, x, own in now if x is not own and weight.arrays is ARRAYS}
+        args, kwargs = trees.map_leaves(as_tensor, (args, kwargs))
+        y, penalty = call_directly(
+            self._direct, TRACED, self._call_back, args, kwargs, training=training, values=values, modes=modes
+        )
+        return _without_masks(y) if mounted.shims else y, penalty
 
-    def _refresh(self, buffers: bool = True) -> None:
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
-                return self._refresh(buffers)
-        if (weights := self.guest.weights()) != self._weights:
-            self._register(weights)
-        linked = self._linked if buffers else self._linked_parameters
-        for link, entry in linked.items():
-            if entry.trainable != (entry.weight.trainable and entry.weight in self._unfrozen):
-                entry.trainable = not entry.trainable
-                entry.tensor.requires_grad_(entry.trainable)
-            if entry.tensor.data_ptr() != link.array.data_ptr():  # `p.data = ...`
-                entry.tensor.data = link.array.copy_(entry.tensor.detach())
-        for link in synchronize(linked):
-            linked[link].tensor.data = link.array
+    def _call_back(self, part: Model, run: Pass, args: Args, kwargs: Kwargs) -> tuple[Any, Tensor | None]:
+        settings = {name: getattr(run, name) for name in ("modes", "frozen", "padded", "device", "path")}
+        return self._call_part(part, args, kwargs, run.training, settings, True, run.regularized)
 
-    def _register(self, weights: dict[str, Weight]) -> None:
-        known = {entry.weight: entry for entry in self._entries.values()}
-        for table in (self._modules, self._parameters, self._buffers):
-            table.clear()
-        self._entries = {}
-        for name, weight in weights.items():
-            if weight.is_seed:
-                continue
-            *path, attribute = name.split(".")
-            owner: nn.Module = self
-            for part in path:
-                owner = owner._modules.setdefault(part, nn.Module())
-            entry = known.get(weight) or self._entry(weight)
-            table = owner._parameters if weight.is_parameter else owner._buffers
-            table[attribute] = entry.tensor
-            self._entries[name] = dataclasses.replace(entry, table=table, attribute=attribute)
-            if not weight.is_saved:
-                owner._non_persistent_buffers_set.add(attribute)
-        self._weights, self._unfrozen = weights, self.guest.unfrozen_weights()
-        self._own = {name: entry.tensor for name, entry in self._entries.items()}
-        self._linked = {entry.link: entry for entry in self._entries.values() if entry.link}
-        self._linked_parameters = {
-            link: entry for link, entry in self._linked.items() if entry.weight.is_parameter
-        }
-
-    def _entry(self, weight: Weight) -> _Entry:
-        if isinstance(weight, TorchWeight) and weight.is_parameter:
-            return _Entry(weight, {}, "", weight.holder, None, True)
-        link = Link(weight, ARRAYS)
-        synchronize([link])
-        tensor = nn.Parameter(link.array, requires_grad=False) if weight.is_parameter else link.array.detach()
-        return _Entry(weight, {}, "", tensor, link, False, TorchWeight.of(tensor))
+    def _call_part(
+        self, model: Model, args: Args, kwargs: Kwargs, training: bool, settings: Kwargs, *options: Any
+    ) -> tuple[Any, Tensor | None]:
+        if torch.jit.is_tracing() or torch.compiler.is_compiling() or internals.is_fake():  # type: ignore[no-untyped-call,attr-defined]
+            _refuse_recording(model)
+        if not self._is_built:
+            _build(model, args, kwargs)
+            self._current()
+        mounted, part = self._mounted, self._parts.get(model)
+        if part is None or part.is_stale():
+            thawable = set(mounted.places) - self.guest.unfrozen_weights()
+            part = self._parts[model] = ForeignPart(model, mounted, self._dtype, thawable)
+        # A hand-written update announces nothing, so each pass that may lead to one prepares for it.
+        may_write = torch.is_grad_enabled() and part.last_pass() is None
+        has_moved = part.linked.synchronize(may_write, is_routine=True)
+        if not (has_moved or self._is_restless or part.has_state):
+            return part(args, kwargs, training, settings, *options)
+        # The call may move weights: it replaces statistics, and TensorFlow copies a table that it looks up.
+        with hold_for_writing(part.locks if training and part.has_state else ()):
+            results = part(args, kwargs, training, settings, *options)
+            vars(self)["_is_restless"] = part.linked.synchronize() or has_moved
+        return results
 
     # Whatever lists or writes the tensors first makes sure that they are the guest's.
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        require_built(self.guest)  # or an optimizer would silently miss its parameters
-        if not internals.is_transformed() and not self._is_swapped():
-            self._refresh()
+        if not torch.compiler.is_dynamo_compiling():
+            self._prepare(before_writing=False)
         return super().named_modules(*args, **kwargs)  # type: ignore[no-any-return]
 
-    def _is_swapped(self) -> bool:
-        return any(entry.table[entry.attribute] is not entry.tensor for entry in self._entries.values())
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        if not torch.compiler.is_dynamo_compiling():
+            self._current()
+        return super().named_children()
+
+    def _prepare(self, before_writing: bool) -> None:
+        mounted = self._current()
+        for shim in mounted.shims if not self._is_built else ():
+            require_built(shim)  # An optimizer would silently miss its parameters.
+        mounted.linked.synchronize(before_writing)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._refresh()
-        super()._save_to_state_dict(*args, **kwargs)
+        self._current().linked.synchronize()
+        super()._save_to_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        require_built(self.guest)
-        self._refresh()
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        self._prepare(before_writing=True)
+        super()._load_from_state_dict(*args)
+        if _after_loading not in vars(self)[internals.LOAD_HOOKS].values():
+            self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
-    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> "TorchHost":
-        devices = set()
-        for name, entry in self._entries.items():
-            example = fn(entry.tensor.detach().new_empty((0,) * max(entry.tensor.ndim, 1)))
-            devices.add(example.device)
-            if example.dtype != entry.tensor.dtype:
-                raise UnsupportedOperationError(
-                    f"{name} cannot become {example.dtype} from here. Build the model in that dtype, or use "
-                    "wrap(model, mixed_precision=...)"
-                )
-        if len(devices) == 1 and devices != {entry.tensor.device for entry in self._entries.values()}:
-            self._refresh()
-            self.guest.to(devices.pop())
-            for entry in self._entries.values():
-                if entry.link is not None:
-                    entry.link.reset()
-                    synchronize([entry.link])
-                    gradient, entry.tensor.grad, entry.tensor.data = entry.tensor.grad, None, entry.link.array
-                    entry.tensor.grad = None if gradient is None else gradient.to(entry.tensor.device)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Move or cast the module. Another framework's stage goes on computing in its own dtype."""
+        mounted = self._current()
+        tensors = [place.tensor for place in mounted.places.values()]
+        home = tensors[0].device if tensors else torch.device("cpu")
+        narrow, wide = (
+            fn(torch.empty(0, dtype=dtype, device=home)) for dtype in (torch.float32, torch.float64)
+        )
+        if narrow.is_meta and tensors:
+            self._refuse("move to the meta device", "Its guest needs real weights")
+        if narrow.device != home:
+            mounted.linked.move(lambda: [shim.to(narrow.device) for shim in mounted.shims])
+        for module in mounted.modules.values():
+            module._apply(fn)  # type: ignore[no-untyped-call]
+        if narrow.dtype == wide.dtype:
+            vars(self).update(_dtype=narrow.dtype, _parts={})
+            mounted.linked.synchronize()
+            for tensor in tensors:
+                if tensor.is_floating_point() and tensor.dtype != narrow.dtype:
+                    self._cast(tensor, narrow.dtype)
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TorchHost":
-        self._refresh()
-        twin = TorchHost(copy.deepcopy(self.guest, memo)).train(self.training)
-        for ours, theirs in zip(self._entries.values(), twin._entries.values()):
-            memo[id(ours.tensor)] = theirs.tensor.requires_grad_(ours.tensor.requires_grad)
-        return twin  # type: ignore[no-any-return]
+    def _cast(self, tensor: Tensor, dtype: torch.dtype) -> None:
+        if isinstance(tensor, nn.Parameter) and not is_linked(tensor):
+            self._refuse(f"become {dtype}", "Give the Keras model that dtype policy, or use torch.autocast")
+        gradient, tensor.grad = tensor.grad, None
+        assign(tensor, tensor.detach().to(dtype))
+        tensor.grad = None if gradient is None else gradient.to(dtype)
+
+    def _replace_stage(self, path: str, module: nn.Module) -> None:
+        vars(self)["guest"] = _with_module(self.guest, path, module)
+        self._mount({})
+
+    # The module itself is called by torch, so it takes hooks and attributes as any module does.
+
+    register_forward_hook = nn.Module.register_forward_hook  # type: ignore[assignment]
+    register_forward_pre_hook = nn.Module.register_forward_pre_hook  # type: ignore[assignment]
+    register_backward_hook = nn.Module.register_backward_hook  # type: ignore[assignment]
+    register_full_backward_hook = nn.Module.register_full_backward_hook  # type: ignore[assignment]
+    register_full_backward_pre_hook = nn.Module.register_full_backward_pre_hook  # type: ignore[assignment]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_part = isinstance(getattr(self, name, None), nn.Module | Tensor) or name in ("guest", "__class__")
+        if is_part or isinstance(value, nn.Module | nn.Parameter):
+            super().__setattr__(name, value)
+        else:
+            object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        (object.__delattr__ if name in vars(self) else GuestLayer.__delattr__)(self, name)
+
+    # Copying and saving
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        mounted = self._current()
+        mounted.linked.synchronize()
+        tensors = self._linked_tensors()
+        parameters = {name: x for name, x in tensors.items() if isinstance(x, nn.Parameter)}
+        flags = {name: x.requires_grad for name, x in parameters.items()}
+        modes = {path: layer.training for path, layer in mounted.layers.items()}
+        attributes = {name: value for name, value in vars(self).items() if name not in _MADE_AGAIN}
+        return TorchHost, (self.guest, parameters), (attributes, flags, modes)
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, flags, modes = state
+        vars(self).update(attributes)
+        tensors = self._linked_tensors()
+        for name, flag in flags.items():
+            tensors[name].requires_grad_(flag)
+        for path, layer in self._mounted.layers.items():
+            layer.training = modes.get(path, layer.training)
+        if self._dtype is not None:
+            for tensor in tensors.values():
+                if tensor.is_floating_point():
+                    self._cast(tensor, self._dtype)
+
+    def __prepare_scriptable__(self) -> nn.Module:
         raise UnsupportedOperationError(
-            "a hosted model cannot be pickled. Save its state_dict(), or use bridges.save"
+            "TorchScript cannot compile a hosted model. For one file that serves it, use bridges.export"
         )
 
     def __repr__(self) -> str:
         return f"as_torch({self.guest!r})"
 
 
-def _as_tensor(array: Any) -> Any:
-    value = as_value(array)
-    return value.give(ARRAYS, value.device)
+_MADE_AGAIN = {
+    *("guest", "aliases", "_replacers", "_last", "_lock", "_mounted", "_direct", "_parts", "_is_built"),
+    *(
+        "_is_restless",
+        "_module",
+        "_compiled_call_impl",
+        internals.CHILDREN,
+        internals.UNSAVED,
+        *internals.WEIGHTS,
+    ),
+}
 
 
-def _was_autocast(x: Any) -> bool:
-    kind = x.device.type
-    return bool(torch.is_autocast_enabled(kind) and x.dtype == torch.get_autocast_dtype(kind))
+class ModuleHost(TorchHost):
+    """The host of one torch module. It has that module's children, weights, attributes and mode."""
+
+    _module: nn.Module
+
+    def _lay_out(self, copied: Mapping[str, Tensor]) -> Mounted:
+        stages = (module_of(stage) for _, stage in self.guest.walk())
+        module = next(module for module in stages if module is not None)
+        mounted = Mounted(GuestLayer(), Model(), self._replace_stage, None, {})
+        mounted.modules[""] = module
+        shared = (internals.CHILDREN, internals.UNSAVED, internals.LOAD_HOOKS, *internals.WEIGHTS)
+        vars(self).update({name: getattr(module, name) for name in shared}, _module=module)
+        return mounted
+
+    # A module may replace its tables, as `Sequential` does when it loses a layer.
+    _modules, _parameters, _buffers = (  # type: ignore[assignment]
+        property(attrgetter(f"_module.{table}")) for table in (internals.CHILDREN, *internals.WEIGHTS)
+    )
+
+    @property
+    def training(self) -> bool:  # type: ignore[override]
+        return self._module.training
+
+    def train(self, mode: bool = True) -> Self:
+        self._module.train(mode)
+        return self
+
+    def _is_plain(self) -> bool:
+        """Tell whether calling the module on tensors is all that the guest does."""
+        shim = self.guest
+        return (
+            isinstance(shim, Shim)
+            and shim.guest.model is self._module
+            and (shim.training, shim.precision) == (None, None)
+            and not shim.no_grad
+        )
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and EXPORT.stand_in is None and self._is_plain():
+            return self._module(*args, **kwargs)
+        return super().forward(*args, **kwargs)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return self._module if self._is_plain() else super().__prepare_scriptable__()
+
+    def __getattr__(self, name: str) -> Any:
+        if "_module" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._module, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._module[key]  # type: ignore[index]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":
+            self._refuse("change its class", "Apply that to the torch module itself, which this one follows")
+        is_own = name in ("forward", "_compiled_call_impl") or (name in vars(self) and name != "training")
+        if "_module" not in vars(self) or is_own:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name) if name in vars(self) else delattr(self._module, name)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        return self._module.named_modules(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self._module.apply(fn)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._module._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        self._module._load_from_state_dict(*args)  # type: ignore[no-untyped-call]
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._module.add_module(name, module)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._module.register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._module.register_buffer(name, tensor, persistent)
+
+    def register_state_dict_pre_hook(self, hook: Any) -> Any:
+        return self._module.register_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
+
+    def register_state_dict_post_hook(self, hook: Any) -> Any:
+        return self._module.register_state_dict_post_hook(hook)  # type: ignore[no-untyped-call]
+
+    def register_load_state_dict_pre_hook(self, hook: Any) -> Any:
+        return self._module.register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
 
 
-_hosts: weakref.WeakSet[TorchHost] = weakref.WeakSet()
+def _is_direct(shim: Shim) -> bool:
+    # The loss scale of float16 lives in the stage's own backward pass.
+    return shim.arrays is ARRAYS and shim.loss_scale is None
 
 
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    for host in list(_hosts):
-        if any(entry.tensor.grad is not None for entry in host._linked.values()):
-            host._refresh(buffers=False)
+def _after_loading(host: TorchHost, incompatible_keys: object) -> None:
+    host._mounted.linked.synchronize()
 
 
-register_optimizer_step_pre_hook(_before_step)
+def _build(model: Model, args: Args, kwargs: Kwargs) -> None:
+    if not all(stage.guest.is_built() for _, stage in model.walk() if isinstance(stage, Shim)):
+        args, kwargs = _without_masks((args, kwargs))
+        model(*args, **kwargs)
+
+
+def _without_masks(tree: Any) -> Any:
+    if type(tree) is Masked:
+        return tree.array
+    if (below := trees.children(tree)) is None:
+        return tree
+    items = list(map(_without_masks, below.values()))
+    return tree if all(new is old for new, old in zip(items, below.values())) else trees.rebuild(tree, items)
+
+
+def _refuse_recording(model: Model) -> NoReturn:
+    raise UnsupportedOperationError(
+        f"{model.name} runs outside torch, so torch.jit.trace, torch.export and torch.onnx.export cannot record "
+        "it. Use bridges.export, which writes one ONNX file for the whole model"
+    )
+
+
+def _with_module(model: Model, path: str, module: nn.Module) -> Model:
+    """Return a model like this one, with `module` as the torch stage at `path`."""
+    if isinstance(model, Shim):
+        options = {"training": model.training, "mixed_precision": model.precision, "no_grad": model.no_grad}
+        is_method = model.guest.model is not model.guest.owner
+        return PyTorchShim(getattr(module, model.guest.name) if is_method else module, **options)
+    stages = dict(model.stages())
+    name, rest = ("", path) if "" in stages else path.partition(".")[::2]
+    return model.with_stages(stages | {name: _with_module(stages[name], rest, module)})
+
+
+def host_for(model: Model) -> TorchHost:
+    return TorchHost(model)
 
 
 def outside_traces(function: Callable[..., Any], *args: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bridges.frameworks.nonpublic import require
+from bridges.frameworks.nonpublic import find, require
 
 # The public function looks for `__dlpack__` first, which takes longer than the import itself.
 from_capsule: Callable[[Any], torch.Tensor] = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
@@ -110,13 +110,45 @@ def is_in_backward() -> bool:
     return bool(require("torch._C:_current_graph_task_id", "as_torch")() != -1)
 
 
+def is_in_forward_mode() -> bool:
+    return bool(require("torch.autograd:forward_ad", "as_torch")._current_level >= 0)
+
+
+def is_fake() -> bool:
+    """Tell whether tensors have no values now, as under `torch.export`."""
+    key = require("torch._C:_TorchDispatchModeKey", "as_torch").FAKE
+    return require("torch._C:_get_dispatch_mode", "as_torch")(key) is not None
+
+
+def outside_transforms() -> AbstractContextManager[object]:
+    return require("torch._C:_DisableFuncTorch", "as_torch")()  # type: ignore[no-any-return]
+
+
+def outside_the_graph(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    """Keep `torch.compile` out of a function. With `fullgraph=True`, newer releases show the reason."""
+    if torch.__version__ >= "2.8":
+        return torch.compiler.disable(function, reason=reason)  # type: ignore[no-any-return]
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+
+def allow_foreach(cls: type) -> None:
+    """Let optimizers choose their fast kernels for a subclass of parameters. Without this they only take longer."""
+    known = find("torch.optim.optimizer:_foreach_supported_types")
+    if isinstance(known, list):
+        known.append(cls)
+
+
+UNSAVED, LOAD_HOOKS = "_non_persistent_buffers_set", "_load_state_dict_post_hooks"
+ASSIGNS = "assign_to_params_buffers"  # With this key, `load_state_dict(assign=True)` tells each module.
+
+
 def needed_inputs(ctx: Any, inputs: Sequence[Any]) -> tuple[bool, ...]:
     """Which of a function's tensor inputs this backward call needs a gradient for."""
     _will_run = require("torch._C:_will_engine_execute_node", "as_torch")
     nodes, needed, has_parameter = iter(ctx.next_functions), [], False
     for tensor in inputs:
         node = None if tensor is None else next(nodes)[0]
-        is_parameter = type(tensor) is torch.nn.Parameter
+        is_parameter = torch.nn.Parameter in type(tensor).__mro__
         try:
             # An exception from torch is slow, and whoever asks for one parameter mostly asks for all.
             needed.append(node is not None and ((has_parameter and is_parameter) or _will_run(node)))

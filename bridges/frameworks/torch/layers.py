@@ -1,0 +1,124 @@
+"""Modules that stand for the layers of another framework's model.
+
+They hold that model's parameters and modes. The layers themselves run inside their own framework, so
+whatever would change how they are called is refused.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import nn
+
+from bridges.errors import UnsupportedOperationError
+from bridges.frameworks.torch import internals
+from bridges.frameworks.torch.parameters import assign
+
+_CHANGE_THE_GUEST = (
+    "Change the model in its own framework before as_torch, or put torch modules beside it with bridges.chain. "
+    "Pruning, parametrizations and FSDP work only on torch's own modules; DistributedDataParallel works on all"
+)
+
+
+class GuestLayer(nn.Module):
+    """A layer, a stage or a container inside a hosted model.
+
+    Attributes:
+        path: Its name in the hosted module.
+        aliases: The layers below it, by the names that they have in their own framework.
+        stage: The stage that it belongs to, if that cannot set the modes of single layers.
+    """
+
+    path: str
+    aliases: Mapping[str, nn.Module] = {}
+    stage: "GuestLayer | None" = None
+
+    def __init__(self, path: str = "") -> None:
+        super().__init__()
+        vars(self)["path"] = path
+
+    def _refuse(self, what: str, remedy: str = _CHANGE_THE_GUEST) -> NoReturn:
+        where = f"{self.path!r} in" if self.path else "this part of"
+        raise UnsupportedOperationError(f"{where} a hosted model cannot {what}. {remedy}")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse("be called by itself", "Call the whole module, or as_torch of that layer or stage")
+
+    def train(self, mode: bool = True) -> Self:
+        if self.stage is not None and mode != self.stage.training:
+            self.refuse_own_mode()
+        return super().train(mode)
+
+    def refuse_own_mode(self) -> NoReturn:
+        self._refuse(
+            "have a mode of its own, since its model takes one for all layers",
+            "Set the mode of the whole stage, or split the model into stages with bridges.chain",
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return self.aliases[name] if name in self.aliases else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        tables = vars(self)
+        if name in tables.get(internals.WEIGHTS[1], ()) and isinstance(value, torch.Tensor):
+            assign(getattr(self, name), value)
+        elif name == "training" or (
+            name[0] == "_" and name != "__class__" and not isinstance(value, nn.Module | nn.Parameter)
+        ):
+            super().__setattr__(name, value)
+        elif isinstance(value, nn.Module):
+            self.add_module(name, value)
+        elif getattr(self, name, self) is not value:
+            self._refuse(f"take a new {name!r}")
+
+    def __delattr__(self, name: str) -> None:
+        if name[0] != "_":
+            self._refuse(f"lose {name!r}")
+        super().__delattr__(name)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        present = getattr(self, name, self)
+        if present is module:
+            return
+        replace = vars(self).get("_replacers", {}).get(name)
+        if replace is None or module is None:
+            self._refuse(f"take a new child {name!r}")
+        replace()(f"{self.path}.{name}".lstrip("."), module)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._refuse(f"take a new parameter {name!r}")
+
+    def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
+        self._refuse(f"take a new buffer {name!r}")
+
+    def _refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._refuse(
+            "take a hook, since torch never calls it",
+            "Put the hook on the whole module, or split the model there and use as_torch on each part",
+        )
+
+    register_forward_hook = register_forward_pre_hook = register_backward_hook = _refuse_hook
+    register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
+    ) -> None:
+        """Keep the tensors, which are the guest's. With `assign=True` they move to the given memory."""
+        if not local_metadata.get(internals.ASSIGNS):
+            return super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+        for name, tensor in self._own_tensors():
+            given = state_dict.get(prefix + name)
+            if isinstance(given, torch.Tensor) and given.shape == tensor.shape:
+                assign(tensor, given.detach().to(tensor.device))
+        copying = local_metadata | {internals.ASSIGNS: False}
+        return super()._load_from_state_dict(state_dict, prefix, copying, *args)
+
+    def _own_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for table in internals.WEIGHTS:
+            yield from vars(self)[table].items()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._refuse("be copied or pickled by itself", "Copy the whole module, or this part's state_dict()")
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        self._refuse("be replicated by DataParallel", "Use DistributedDataParallel")
