@@ -78,6 +78,8 @@ class Derivative:
         dx, walk = self._walk(dy, dpenalty, inputs, retain, stores=False)
         return dx, {
             name: weight.own(weight.densify(walk.by_weight[weight]), walk.is_fresh)
+            if weight.arrays.mutable
+            else walk.by_weight[weight]
             for name, weight in self.names.items()
             if weight in walk.by_weight
         }

@@ -191,7 +191,8 @@ class _Group:
         if not self.is_on_host:
             ordering.settle()
         held = dict.fromkeys(
- [link for link in self.links for loan in link.memory.earlier_loans if loan() is not None])
+            [link for link in self.links for loan in link.memory.earlier_loans if loan() is not None]
+        )
         for link in held:
             value = Value(link.array, link.host)
             link.move_to(value.to(link.host, value.device, why="another array shares the parameter's memory"))
@@ -244,6 +245,19 @@ def assign(link: SharedParameter, array: Array) -> None:
         group.lend([], group.locate(group.read()))
 
     with_locks(link.locks, functools.partial(uninterrupted, bind))
+
+
+def is_on(link: SharedParameter, array: Array) -> bool:
+    """Tell whether `array`, which has the weight's shape, is the memory that the guest's weight is on now."""
+    host, own = link.host, link.array
+    if not (
+        link.is_shared
+        and host.owns(type(array))
+        and array.dtype == own.dtype
+        and array.strides == own.strides
+    ):
+        return False
+    return host.address(array) == link.address and not _Group([link]).has_moved()
 
 
 def conflict(names: Sequence[str]) -> ConflictingWritesError:

@@ -1,83 +1,170 @@
-"""Any model as a Thinc layer. Its parameters are the model's own: reading and setting one goes there."""
+"""Any model as a Thinc layer. Its parameters are on the memory of the model's own weights."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import srsly
 import thinc.api
 
 from bridges.arrays import trees
-from bridges.arrays.framework import Array
-from bridges.arrays.registry import arrays_named
-from bridges.autodiff.values import Value, as_value
-from bridges.errors import ArgumentError
+from bridges.arrays.framework import Array, Arrays
+from bridges.arrays.registry import arrays_named, framework_named
+from bridges.autodiff.values import Value
+from bridges.autodiff.weights import Weight
+from bridges.errors import ArgumentError, CheckpointError
+from bridges.hosts import links
+from bridges.hosts.delivery import hand_over
+from bridges.hosts.links import SharedParameter, SharedParameters
+from bridges.hosts.steps import Evaluated
 from bridges.models.model import Model
+from bridges.models.shim import Shim
+
+_WRITTEN = "Thinc writes to its parameters"
 
 
-def _for_thinc(layer: Any, value: Value, why: str | None = None) -> Array:
-    arrays = arrays_named("cupy" if layer.ops.device_type == "gpu" else "numpy")
-    return value.to(arrays, arrays.home(value.device), why=why)
-
-
-class ThincHost(thinc.api.Model):
+class ThincHost(thinc.api.Model[Any, Any]):
     """A `bridges.Model` as a layer. Buffers are parameters with no gradient, so `to_bytes` saves them.
 
     Attributes:
-        penalty: The regularisers and `add_loss` terms of the last call. `backprop(dY, 1.0)` adds their gradient.
+        guest: The model.
+        penalty: The regularisers and `add_loss` terms of this thread's last call. `backprop(dY, 1.0)` adds
+            their gradient.
     """
 
     def __init__(self, model: Model) -> None:
-        super().__init__(model.name, self._forward, init=self._initialize)
-        self.guest, self.penalty = model, 0.0
-        self._weights: dict[str, Any] = {}
+        # These dimensions and the shim are what the bytes of Thinc's `PyTorchWrapper` have.
+        dims = dict.fromkeys(("nI", "nO"))
+        super().__init__(
+            model.name, self._forward, init=self._initialize, dims=dims, shims=[_WrapperBytes(model)]
+        )
+        self.guest = model
+        self._attach()
+
+    def _attach(self) -> None:
+        self._last = threading.local()
+        self._shared: dict[tuple[Weight, Arrays], SharedParameter] = {}
         self._find_weights()
 
     def _find_weights(self) -> None:
         self._weights = {name: weight for name, weight in self.guest.weights().items() if not weight.is_seed}
-        for name in self._weights:
-            if name not in self.param_names:
-                super().set_param(name, np.empty(0, "float32"))
+        self._count = len(self.guest.weights())
+        for name in [name for name in self._weights if name not in self._has_params]:
+            super().set_param(name, np.empty(0, "float32"))
 
-    def _initialize(self, layer: Any, X: Any = None, Y: Any = None) -> None:
+    def _initialize(self, layer: thinc.api.Model[Any, Any], X: Any = None, Y: Any = None) -> None:
         if X is not None:
             self.guest(X)
         self._find_weights()
 
+    @property
+    def penalty(self) -> float:
+        return getattr(self._last, "penalty", 0.0)
+
+    def _link(self, name: str) -> SharedParameter | None:
+        """Return the link for a weight, or None if Thinc's arrays are on another device."""
+        weight, arrays = self._weights[name], _arrays_for(self)
+        if arrays.home(weight.device) != weight.device:
+            return None
+        if (weight, arrays) not in self._shared:
+            locks = [stage.lock for _, stage in self.guest.walk() if stage.lock]
+            self._shared[weight, arrays] = SharedParameter(name, weight, arrays, locks)
+        return self._shared[weight, arrays]
+
     def get_param(self, name: str) -> Array:
-        weight = self._weights[name]
-        why = None if weight.arrays.mutable else "Thinc writes to its parameters"
-        return _for_thinc(self, Value(weight.read(), weight.arrays), why)
+        if (link := self._link(name)) is not None:
+            SharedParameters([link]).synchronize(before_writing=True)
+            if link.is_shared:
+                return link.array
+        weight, arrays = self._weights[name], _arrays_for(self)
+        return Value(weight.read(), weight.arrays).to(arrays, arrays.home(weight.device), why=_WRITTEN)
 
     def set_param(self, name: str, value: Array | None) -> None:
         if name not in self._weights:
             raise ArgumentError(
                 f"{self.name} has no weight {name!r}. If it has none yet, call initialize(X=...) first"
             )
-        weight = self._weights[name]
-        # Bound and not written, since `use_params` keeps the old array to put it back.
-        weight.bind(
-            weight.fit(name, value, None if weight.arrays.mutable else "Thinc writes to its parameters")
-        )
+        weight, link = self._weights[name], self._link(name)
+        weight.check(name, value)
+        if link is None or not links.is_on(link, value):
+            # It is bound and not written, since `use_params` keeps the old array to put it back.
+            array = weight.fit(name, value, None if weight.arrays.mutable else _WRITTEN)
+            self.guest.locked(lambda: weight.bind(array))
         if weight.arrays.mutable:
-            weight.write(weight.read())  # the framework counts a write that it did not see
+            weight.write(weight.read())  # The framework counts a write that it did not see.
 
-    def _forward(self, layer: Any, X: Any, is_train: bool) -> tuple[Any, Callable[..., Any]]:
+    def _forward(
+        self, layer: thinc.api.Model[Any, Any], X: Any, is_train: bool
+    ) -> tuple[Any, Callable[..., Any]]:
         # `Model.copy` makes a plain layer with this function and parameters of its own.
         own = None if layer is self else {name: layer.get_param(name) for name in layer.param_names}
         y, _, penalty, vjp = self.guest.apply((X,), params=own, training=is_train)
-        if len(self.guest.weights()) != len(self._weights):
+        if len(self.guest.weights()) != self._count:
             self._find_weights()
-        self.penalty = 0.0 if penalty is None else float(penalty)
+        self._last.penalty = 0.0 if penalty is None else float(penalty)
         inputs, structure = trees.flatten(X)
 
         def backprop(dY: Any, dpenalty: float | None = None) -> Any:
             dx, gradients = vjp(dY, dpenalty, retain=False)
-            for name, gradient in gradients.items():
-                layer.inc_grad(name, _for_thinc(layer, as_value(gradient)))
+            # Thinc copies a gradient or adds it to its own.
+            found = Evaluated(list(gradients.values()))
+            arrays = hand_over(found, _arrays_for(layer), [None] * len(gradients), is_kept=False)
+            for name, array in zip(gradients, arrays):
+                layer.inc_grad(name, array)
             # Thinc's containers need their lengths in the gradient too.
             return structure.unflatten([x if d is None else d for x, d in zip(inputs, trees.flatten(dx)[0])])
 
         return y, backprop
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        slots = {name: getattr(self, name) for name in thinc.api.Model.__slots__ if hasattr(self, name)}
+        return {
+            name: x for name, x in vars(self).items() if name not in ("_last", "_shared", "_weights")
+        }, slots
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        for name, value in (state[0] | state[1]).items():
+            setattr(self, name, value)
+        self._attach()
+
+
+def _arrays_for(layer: thinc.api.Model[Any, Any]) -> Arrays:
+    return arrays_named("cupy" if layer.ops.device_type == "gpu" else "numpy")
+
+
+class _WrapperBytes(thinc.api.Shim):
+    """Reads what the shim of Thinc's `PyTorchWrapper` wrote. The layer's own weights are its parameters."""
+
+    def __init__(self, model: Model | None) -> None:
+        super().__init__(model)
+
+    def to_bytes(self) -> bytes:
+        return b""
+
+    def from_bytes(self, data: bytes) -> "_WrapperBytes":
+        if data:
+            stages = self._model.walk() if self._model else ()
+            shims = [stage for _, stage in stages if isinstance(stage, Shim) and stage.own_weights()]
+            framework = framework_named(shims[0].arrays.name) if len(shims) == 1 else None
+            load = (
+                framework and framework.has("state") and getattr(framework.load("state"), "load_native", None)
+            )
+            if not load:
+                raise CheckpointError(
+                    "these bytes are from Thinc's PyTorchWrapper. Load them into as_thinc of the same torch module"
+                )
+            self._model.locked(lambda: load(shims[0].guest.owner, srsly.msgpack_loads(data)["state"]))
+        return self
+
+    def copy(self) -> "_WrapperBytes":
+        return _WrapperBytes(None)  # A copy of the layer must not write to the original's guest.
+
+    def finish_update(self, optimizer: thinc.api.Optimizer) -> None:
+        pass
+
+    def to_device(self, device_type: str, device_id: int) -> None:
+        pass
 
 
 def host_for(model: Model) -> ThincHost:

@@ -273,6 +273,11 @@ _MADE_AGAIN = {
 }
 
 
+def _of_the_module(name: str) -> property:
+    """Return an attribute that is the hosted module's. Only `Module.__init__` sets it, to no effect."""
+    return property(attrgetter(f"_module.{name}"), lambda host, value: None)
+
+
 class ModuleHost(TorchHost):
     """The host of one torch module. It has that module's children, weights, attributes and mode."""
 
@@ -287,14 +292,10 @@ class ModuleHost(TorchHost):
         vars(self).update({name: getattr(module, name) for name in shared}, _module=module)
         return mounted
 
-    # A module may replace its tables, as `Sequential` does when it loses a layer.
-    _modules, _parameters, _buffers = (  # type: ignore[assignment]
-        property(attrgetter(f"_module.{table}")) for table in (internals.CHILDREN, *internals.WEIGHTS)
+    # These are read at each use, since a module may replace its tables, as `Sequential` does when it shrinks.
+    training, _modules, _parameters, _buffers = map(  # type: ignore[assignment]
+        _of_the_module, ("training", internals.CHILDREN, *internals.WEIGHTS)
     )
-
-    @property
-    def training(self) -> bool:  # type: ignore[override]
-        return self._module.training
 
     def train(self, mode: bool = True) -> Self:
         self._module.train(mode)

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import io
+import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -153,6 +155,18 @@ def _is_ordinary(tensor: Tensor) -> bool:
 @functools.lru_cache(1024)
 def _has_own_protocol(cls: type) -> bool:
     return any(getattr(cls, name).__module__ not in _PLAIN_MODULES for name in _PROTOCOL)
+
+
+def load_native(owner: object, data: bytes) -> None:
+    """Load a `state_dict` that `torch.save` wrote. If it does not fit, the module stays as it was."""
+    if not isinstance(owner, nn.Module):
+        raise CheckpointError("these bytes hold a torch module's weights, and the model is no torch module")
+    before = copy.deepcopy(owner.state_dict())
+    try:
+        owner.load_state_dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        owner.load_state_dict(before)
+        raise CheckpointError(f"the saved weights do not fit {type(owner).__name__}: {error}") from error
 
 
 def find_parts(owner: object) -> dict[str, object] | None:
