@@ -57,7 +57,7 @@ def features(rows):
 
 
 def csr_by_hand(x):
-    return torch.sparse_csr_tensor(*map(torch.tensor, (x.indptr, x.indices, x.data)), x.shape)
+    return torch.sparse_csr_tensor(*map(torch.from_numpy, (x.indptr, x.indices, x.data)), x.shape)
 
 
 def tensorflow_by_hand(x):
