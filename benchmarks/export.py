@@ -1,7 +1,7 @@
 """An exported file beside the live pipeline, and the time that an export takes."""
 
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import keras
@@ -42,13 +42,13 @@ def serving(x):
 
 
 def latency_case(name, make, x):
-    model = make()
+    model = cache(make)
 
     def exported():
-        br.export(model, PATH, x)
+        br.export(model(), PATH, x)
         return serving(x)
 
-    return Case(f"exported {name}", "live pipeline", exported, lambda: partial(model, x))
+    return Case(f"exported {name}", "live pipeline", exported, lambda: partial(model(), x))
 
 
 def export_time_case(size):
