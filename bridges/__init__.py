@@ -33,6 +33,7 @@ from bridges.errors import (
 # The function takes the place of the subpackage of the same name, which this import has already loaded.
 from bridges.export.api import export
 from bridges.export.examples import OpenAxes
+from bridges.hosts.announcing import announce_to_keras as _announce_to_keras
 from bridges.hosts.hosting import as_jax, as_keras, as_thinc, as_torch
 from bridges.models.arguments import ArgsKwargs
 from bridges.models.model import Model
@@ -46,6 +47,8 @@ from bridges.pipelines.padding import with_padded
 from bridges.pipelines.profile import profile
 from bridges.training.checkpoints import load, save
 from bridges.training.optimizers import SGD, Adam, AdamW
+
+_announce_to_keras()
 
 __all__ = [
     "SGD",

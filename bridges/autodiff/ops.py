@@ -72,7 +72,7 @@ def add(tape: Tape | None, values: Sequence[Value]) -> Value:
         return values[0]
     shapes, arrays = [value.shape for value in values], values[0].arrays
     try:
-        np.broadcast_shapes(*shapes)
+        np.broadcast_shapes(*([1 if n is None else n for n in shape] for shape in shapes))  # None is open.
     except ValueError:
         raise ArgumentError(
             f"cannot add arrays of shapes {shapes}. Make the branches end in one shape"
@@ -109,14 +109,15 @@ def concatenate(tape: Tape | None, values: Sequence[Value], axis: int) -> Value:
     shapes = [value.shape for value in values]
     rank = len(shapes[0])
     at = axis % rank if -rank <= axis < rank else None
-    if at is None or len({(len(shape), shape[:at], shape[at + 1 :]) for shape in shapes}) > 1:
+    others = (set(sizes) - {None} for index, sizes in enumerate(zip(*shapes)) if index != at)
+    if at is None or len(set(map(len, shapes))) > 1 or any(len(sizes) > 1 for sizes in others):
         raise ArgumentError(
             f"cannot join arrays of shapes {list(dict.fromkeys(shapes))[:6]} along axis {axis}. "
             "All other axes must have the same size"
         )
     if len(values) == 1:
         return values[0]
-    join, cut = _joiners(values[0].arrays, [shape[at] for shape in shapes], at)
+    join, cut = _joiners(values[0].arrays, [shape[at] or 0 for shape in shapes], at)
     return _linear(tape, _together(values), join, cut, new=True)[0]
 
 

@@ -61,6 +61,11 @@ def split(model: Model, is_direct: Callable[[Shim], bool], has_values: bool) -> 
     return model.with_stages({name: part or _ThroughCallback(stages[name]) for name, part in parts.items()})
 
 
+def has_callback(model: Model) -> bool:
+    """Tell whether what `split` returned has any part behind the callback."""
+    return any(type(stage) is _ThroughCallback for _, stage in model.walk())
+
+
 def call_directly(
     model: Model,
     traced: TracedArrays,

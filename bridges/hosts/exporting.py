@@ -1,11 +1,14 @@
 """Lets `bridges.export` stand in for the hosted models inside a stage that it exports."""
 
+import sys
 import threading
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 from bridges.arrays.framework import Array
+from bridges.errors import ExportError
 from bridges.models.model import Args, Kwargs, Model
 
 
@@ -43,3 +46,25 @@ def standing_in(stand_in: StandIn | None) -> Iterator[None]:
         yield
     finally:
         EXPORT.stand_in = before
+
+
+CANNOT_EXPORT = (
+    "this model calls another framework from Python, which an exported graph cannot do. "
+    "Write the whole model to one ONNX file with bridges.export(model, path, example)"
+)
+_EXPORTERS = (
+    "keras.src.export.",
+    "tensorflow.python.saved_model.save",
+    "tensorflow.lite.",
+    "tf2onnx.",
+    "torch.jit._trace",
+    "torch.export.",
+    "torch.onnx.",
+)
+
+
+def refuse_other_exporters() -> None:
+    """Raise if the caller is being traced for a file. The exporters set no flag, so the stack has to tell."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").startswith(_EXPORTERS):
+            raise ExportError(CANNOT_EXPORT)

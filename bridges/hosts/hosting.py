@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 if TYPE_CHECKING:
     from bridges.frameworks.jax.host import JaxHost
+    from bridges.frameworks.keras.host import KerasHost
 
 
 _Hosted_co = TypeVar("_Hosted_co", covariant=True)
@@ -52,9 +53,18 @@ def as_torch(model: Any) -> "TorchHost":
     return host.host_for(wrap(model))
 
 
-def as_keras(model: Any, **layer_options: Any) -> Any:
-    """The model as a `keras.Layer`, on any backend. The options, such as `name`, are those of any layer."""
-    return framework_named("keras").load("host").KerasHost(wrap(model), **layer_options)
+def as_keras(model: Any, *, output_shapes: Any = None, **layer_options: Any) -> "KerasHost":
+    """The model as a `keras.Layer`, on any backend.
+
+    Args:
+        output_shapes: For a model whose outputs' shapes cannot be inferred: those shapes, in the structure of
+            the outputs, or a function from the inputs' shapes to them.
+        layer_options: Those of any layer, such as `name`, `dtype` and `trainable`.
+    """
+    host: KerasHost = (
+        framework_named("keras").load("host").KerasHost(wrap(model), output_shapes, **layer_options)
+    )
+    return host
 
 
 def as_jax(model: Any, *, output_shapes: Any = None) -> "JaxHost":

@@ -54,6 +54,8 @@ class Pass:
         batch: The size of an extra leading axis of every array, under a host's `vmap`.
         mapped: The weights whose values have that axis too.
         device: Where stages with no device of their own compute.
+        precision: The mixed precision of the stages that have none of their own, and can have one.
+        pins_mode: Whether a directly called stage follows `training`, and not the flags of its own.
         caller: The framework of the first array argument.
         padded: Whether masks mark padding that `with_padded` has added.
         path: The names of the enclosing stages, each with a dot after it.
@@ -76,6 +78,8 @@ class Pass:
     device: str | None = None
     caller: Arrays | None = None
     is_hosted = is_pure = is_trial = frozen = padded = widens = False
+    precision: str | None = None
+    pins_mode = False
     path = ""
 
     home: tuple[Arrays, str] | None = None

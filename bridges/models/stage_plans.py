@@ -54,7 +54,10 @@ class StagePlan:
         """Admit the inputs, let the shim execute the call, and publish its outputs."""
         guest, is_recorded = self.guest, run.tape is not None
         training = not run.frozen and (run.training if shim.training is None else shim.training)
-        mode = Mode(training, shim.precision, is_recorded or run.is_hosted, (), run.padded)
+        precision = shim.precision
+        if run.precision and not precision and shim.has_mixed_precision and guest.has_mixed_precision:
+            precision = run.precision
+        mode = Mode(training, precision, is_recorded or run.is_hosted, (), run.padded)
         if run.modes and shim in run.modes and not run.frozen and shim.training is None:
             mode = mode._replace(**run.modes[shim]._asdict())
         if self._may_regularize and mode.penalized and not run.frozen and (counted := guest.regularizers()):
@@ -67,10 +70,12 @@ class StagePlan:
                 mask, arrival = mask or value.mask, arrival or value.device
         if mask is not None and guest.takes_masks(mode):
             values, structure = trees.flatten(Inputs(args, kwargs, masks_of(values)))
-        placement = shim.pinned_device, self._first and self._first.placement
-        if placement != self._placed[0]:
-            self._placed = placement, shim.device(self.weights)
-        if run.traced and (self._placed[1] is None or not run.traced.mutable):  # The host places the call.
+        is_placed_by_host = run.traced is not None and not run.traced.mutable
+        if not is_placed_by_host:  # Such a host may have taken the weights' own arrays away.
+            placement = shim.pinned_device, self._first and self._first.placement
+            if placement != self._placed[0]:
+                self._placed = placement, shim.device(self.weights)
+        if is_placed_by_host or (run.traced and self._placed[1] is None):
             device = arrival or "cpu"
         else:
             device = self._placed[1] or choose_device(shim.arrays, run.device, arrival or "cpu")
@@ -97,7 +102,7 @@ class StagePlan:
         call = Call(
             *(leaves, structure, tracked, wanted, self.parameters, mode, device, writes, run.is_hosted),
             *(run.is_pure, given, run.batch, run.mapped and run.mapped.intersection(given), run.is_trial),
-            *(run.traced is not None, run.frozen or shim.training is not None),
+            *(run.traced is not None, run.frozen or run.pins_mode or shim.training is not None),
         )
 
         seed = None if run.seeds is None else next(run.seeds)
@@ -193,8 +198,8 @@ def _publish(shim: "Shim", run: Pass, label: str, call: Call, result: Result, in
         elif leaf is not None and type(value := as_value(leaf)) is Value:
             value.fresh = shim.trusting or fresh or (value.array is leaf and value.arrays.is_exclusive(leaf))
             leaves[index], value.borrowed = value, False
-    if shim.precision is not None:
-        dtypes = widen(leaves, shim.precision)
+    if call.mode.precision is not None:
+        dtypes = widen(leaves, call.mode.precision)
         pullback = pullback and WidenedPullback(pullback, dtypes, shim.loss_scale)
     if pullback is None or run.tape is None:
         return leaves

@@ -71,6 +71,8 @@ class InKeras:
         if BACKEND != "tensorflow":
             pytest.skip("a tape needs TensorFlow; test_as_keras covers the other backends")
         self.tf, self.layer = need("tensorflow"), br.as_keras(model)
+        names = [name for name, weight in model.weights().items() if weight.is_parameter]
+        self.variables = {name: v for name, v in zip(names, self.layer.weights) if v.trainable}
         self.optimizer = need("keras").optimizers.SGD(RATE)
 
     def gradients(self, x, dy, training=False):
@@ -78,16 +80,12 @@ class InKeras:
             with self.tf.GradientTape() as tape:
                 tape.watch(x)
                 y = self.layer(x, training=training)
-            return y, *tape.gradient(
-                y, [x, {v.name: v for v in self.layer.trainable_weights}], self.tf.constant(dy)
-            )
+            return y, *tape.gradient(y, [x, self.variables], self.tf.constant(dy))
 
         return self.tf.function(run)(self.tf.constant(x))
 
     def step(self, gradients):
-        self.optimizer.apply(
-            [gradients[v.name] for v in self.layer.trainable_weights], self.layer.trainable_weights
-        )
+        self.optimizer.apply([gradients[name] for name in self.variables], self.layer.trainable_weights)
 
     def gradient_penalty(self, x):
         x = self.tf.Variable(x)
@@ -131,7 +129,7 @@ def test_gradients_and_trained_weights_are_the_guests_own(host, name, device):
 
 
 def has_dropout(host, name):
-    return name != "tf-module" or host in ("as_torch", "as_thinc")
+    return name != "tf-module" or host != "as_jax"
 
 
 def has_second_derivatives(host, name):

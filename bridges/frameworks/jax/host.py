@@ -1,15 +1,13 @@
 """Any model as a pure JAX function."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 
-from bridges.arrays.framework import Array
 from bridges.frameworks.jax.calling import NO_KEY, HostedModel, Named, integers_of
-from bridges.frameworks.jax.lifting import call_step, outside_traces
 from bridges.models.model import Model
 
 if TYPE_CHECKING:
@@ -17,8 +15,6 @@ if TYPE_CHECKING:
 
     from bridges.frameworks.jax.equinox_module import EquinoxModule
     from bridges.frameworks.jax.nnx_module import NnxModule
-
-__all__ = ["JaxHost", "call_step", "outside_traces"]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -103,20 +99,3 @@ class JaxHost:
         host = object.__new__(cls)
         host._hosted, [host._leaves] = hosted, children
         return host
-
-
-def is_eager(inputs: Sequence[Any]) -> bool:
-    return not any(isinstance(x, jax.core.Tracer) for x in inputs)
-
-
-def with_values(function: Callable[..., None], arrays: Sequence[Array]) -> None:
-    if is_eager(arrays):
-        function(*arrays)
-
-
-def trace_position() -> None:
-    """Keras assigns to variables only outside JAX's traces."""
-
-
-def as_written(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function

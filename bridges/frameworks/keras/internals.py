@@ -13,6 +13,8 @@ THREAD_STATE = "keras.src.backend.common:global_state"
 CALL_CONTEXT = "keras.src.layers.layer:CallContext"
 CALL_SPEC = "keras.src.layers.layer:CallSpec"
 UNTRACKED = "keras.src.utils.tracking:DotNotTrackScope"
+STATELESS_SCOPE = "keras.src.backend.common.stateless_scope:get_stateless_scope"
+SAFE_MODE = "keras.src.saving.serialization_lib:in_safe_mode"
 
 # What `compile` and `fit` leave on a model, with the values that it had before.
 UNCOMPILED = {"compiled": False} | dict.fromkeys(
@@ -129,3 +131,45 @@ def stepped_variables(optimizer: Any) -> list[Any]:
 def unfreeze_alone(layer: Any) -> None:
     """Set a layer's own flag. The public setter would also unfreeze everything inside it."""
     layer._trainable = True
+
+
+def stateless_scope() -> Any:
+    """Return the `StatelessScope` that this thread is in, or None."""
+    return require(STATELESS_SCOPE, "as_keras")()
+
+
+def set_own_value(variable: Any, value: Any) -> None:
+    """Replace a variable's backend value, whatever scope is open."""
+    variable._value = value
+
+
+def watch_removal(cls: type, on_removal: Callable[[Any], None]) -> None:
+    """Call `on_removal` before a variable of this class loses its value, as it does while JAX's `fit` runs."""
+
+    def set_value(variable: Any, value: Any) -> None:
+        if value is None and vars(variable).get("_held") is not None:
+            on_removal(variable)
+        variable._held = value
+
+    cls._value = property(operator.attrgetter("_held"), set_value)  # type: ignore[attr-defined]
+
+
+def take_arguments_as_written(layer: Any) -> None:
+    """Stop Keras from converting or refusing the arguments of the layer's calls."""
+    layer._allow_non_tensor_positional_args, layer._convert_input_args = True, False
+
+
+def list_torch_parameters(layer: Any) -> None:
+    """Make a layer on the torch backend show torch the variables that it has now."""
+    getattr(layer, "_track_variables", lambda: None)()
+
+
+def allows_unsafe_loading() -> bool:
+    """Tell whether the user has turned `safe_mode` off."""
+    return require(SAFE_MODE, "loading a hosted model from a Keras file")() is False
+
+
+def traced_output_spec(function: Callable[..., Any], args: list[Any]) -> Any:
+    """Return the symbolic outputs of a function, which the backend traces on symbolic arguments."""
+    trace = require("keras.src.backend:compute_output_spec", "as_keras in a functional model")
+    return trace(function, *args)

@@ -1,113 +1,150 @@
-"""Keras variables that stand for a hosted model's weights, and keep them up to date."""
+"""The Keras variables that stand for a hosted model's weights."""
 
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import keras
-from keras.src.backend.common.stateless_scope import in_stateless_scope  # it has no public form
 
-from bridges.arrays.convert import to_numpy
-from bridges.arrays.registry import arrays_named, framework_named
-from bridges.autodiff.weights import SavedValues, Weight
-from bridges.errors import BackwardError
-from bridges.hosts.steps import Forward
+from bridges.arrays.dtypes import is_differentiable
+from bridges.arrays.framework import Array
+from bridges.autodiff.weights import Weight
+from bridges.errors import ConflictingWritesError
+from bridges.frameworks.keras import internals
+from bridges.frameworks.keras.arrays import ARRAYS
+from bridges.hosts.backends import Backend
+from bridges.hosts.copies import checksum
+from bridges.models.guest import Guest
+from bridges.models.model import Model
+from bridges.models.shim import Shim
+
+# Two layers of one model have the same variables. The key says whether `frozen` holds the weight.
+_mirrors: weakref.WeakValueDictionary[tuple[Weight, bool], "Mirror"] = weakref.WeakValueDictionary()
 
 
-def backend_host() -> Any:
-    return framework_named(keras.backend.backend()).load("host")
+class Mirror(keras.Variable):  # type: ignore[misc]
+    """A variable whose value is a guest's weight. Whichever side froze or unfroze it last decides that."""
 
+    weight: Weight | None = None
+    _lost_an_edit = False
+    _when_taken: int | None = None  # This is the checksum of the weight when Keras took the value away.
 
-class Mirror(keras.Variable):
-    weight: Any = None
-
-    def __init__(self, name: str, weight: Weight, trainable: bool, relay: "Relay") -> None:
-        values = to_numpy(weight.read(), copy=True)
-        dtype = arrays_named(keras.backend.backend()).narrowed(values.dtype)
-        super().__init__(
-            values.astype(dtype), dtype=dtype.name, trainable=trainable, name=name.replace("/", "_")
-        )
-        self.relay = relay
-        relay.mirrors.append(self)
-        self.weight, self.sample = weight, SavedValues([weight], parameters_only=False)
-        if trainable:  # optimizers write to the backend's variable, but `assign` a constraint's result
-            self.constraint = _unchanged
+    def __init__(
+        self, name: str, weight: Weight, storage: Array, guest: Guest, backend: Backend, is_held: bool
+    ) -> None:
+        self.can_train = weight.is_parameter and is_differentiable(weight.dtype) and not is_held
+        self._guests_flag = self._flag = bool(weight.trainable)
+        # torch lists a layer's parameters by their names, and allows no dot in one.
+        name = name.replace("/", "_").replace(".", "_" if keras.backend.backend() == "torch" else ".")
+        super().__init__(storage, trainable=self.can_train and self._flag, autocast=False, name=name)
+        self.weight, self.guest, self.backend = weight, guest, backend
 
     @property
-    def value(self) -> Any:
-        # On JAX, `fit` and `predict` read each variable first, outside their compiled functions.
-        if self.weight is not None and keras.backend.backend() == "jax" and not in_stateless_scope():
-            self.take_over()
+    def trainable(self) -> bool:
+        if self.weight is not None and self.weight.trainable != self._guests_flag:
+            self._guests_flag = self._flag = not self._guests_flag
+        return self.can_train and self._flag
+
+    @trainable.setter
+    def trainable(self, flag: bool) -> None:
+        if self.weight is not None and self.can_train:
+            self.guest.set_trainable(self.weight, bool(flag))
+            self._guests_flag, self._flag = bool(self.weight.trainable), bool(flag)
+
+    @property
+    def value(self) -> Array:
+        scope = internals.stateless_scope()
+        if scope is None or scope.get_current_value(self) is None:
+            self.current()
         return super().value
 
-    def assign(self, value: Any) -> Any:
-        if self.weight is None or in_stateless_scope():
+    def current(self) -> Array:
+        """Return the storage, up to date, whatever scope is open."""
+        if self._lost_an_edit:
+            self._lost_an_edit = False
+            raise ConflictingWritesError(
+                f"{self.path} was changed in the hosted model while Keras was training its own copy, which has "
+                "now replaced it. In a callback, read self.model before you change the hosted model"
+            )
+        storage = internals.own_value(self)
+        if self.weight is not None:
+            storage = self.backend.current(self.weight, storage)
+            internals.set_own_value(self, storage)
+            self._when_taken = None
+        return storage
+
+    def assign(self, value: Any) -> Array:
+        if self.weight is None or internals.stateless_scope() is not None:
             return super().assign(value)
-        if value is self:
-            self.relay.after_update(self)
-            return self
-        result = super().assign(value)
-        self.relay.pass_on([self])
-        return result
+        if self.backend.has_variables:
+            self.current()
+        value, before, self._when_taken = super().assign(value), self._when_taken, None
+        storage = internals.own_value(self)
+        if before is not None and before != checksum(self.weight.read(), self.weight.arrays):
+            if before == checksum(storage, self.backend.traced.concrete):
+                return value  # Only the guest has changed.
+            self._lost_an_edit = (
+                True  # An error now would leave Keras's other variables without their values.
+            )
+        self.backend.pass_on(self.weight, storage)
+        return value
 
-    def write_to_guest(self, value: Any) -> None:
-        why = None if self.weight.writes_in_place else "Keras may reuse its memory"
-        self.weight.write(self.weight.fit(self.name, value, why))
-        self.sample = SavedValues([self.weight], parameters_only=False)
-
-    def held(self) -> Any:
-        """The backend's array, with no look at the guest."""
-        return super().value
-
-    def take_over(self) -> None:
-        """Follow a change that was made to the model itself."""
-        with self.relay.lock:
-            values = to_numpy(self.weight.read(), copy=True) if self.sample.has_changed() else None
-        if values is not None:
-            self.assign(values)
+    def note_removal(self) -> None:
+        assert self.weight is not None
+        self._when_taken = checksum(self.weight.read(), self.weight.arrays)
 
 
-def _unchanged(variable: Any) -> Any:
-    return variable
+internals.watch_removal(Mirror, Mirror.note_removal)
 
 
-class Relay:
-    """Passes the values of one layer's mirrors on to the guest."""
+class HostedVariables:
+    """The variables for the weights that a model has at one time.
 
-    def __init__(self, lock: Any) -> None:
-        self.lock = lock
-        self.mirrors: list[Mirror] = []
-        self._last: tuple[object, int] | None = None  # where in a trace all were last passed on
+    Attributes:
+        named: The model's weights by name.
+        of: The variable of each weight that has one. A Keras stage keeps its own.
+        weights: What Keras calls the weights: the parameters, and then the state.
+        variables: Those, followed by the states of generators.
+        dtype: That of the first float parameter.
+        own: The weights for which the variable is the guest's own.
+    """
 
-    def pass_on(self, mirrors: list[Mirror]) -> None:
-        def write(*values: Any) -> None:
-            with self.lock:
-                for mirror, value in zip(mirrors, values):
-                    mirror.write_to_guest(value)
+    def __init__(self, model: Model, backend: Backend) -> None:
+        self.named, unfrozen = model.weights(), model.unfrozen_weights()
+        shims = [stage for _, stage in model.walk() if isinstance(stage, Shim)]
+        native = {w for s in shims if s.arrays is backend.traced.concrete for w in s.own_weights().values()}
+        self.of: dict[Weight, Any] = {
+            weight: weight.switch
+            for weight in native
+            if isinstance(weight.switch, ARRAYS.types) and (weight in unfrozen or not weight.is_parameter)
+        }
+        self.own = frozenset(self.of)
+        dtypes = (weight.dtype.name for weight in self.named.values() if weight.is_parameter)
+        self.dtype = next((dtype for dtype in dtypes if "float" in dtype), None)
+        # Behind a callback, generators follow the layer's key. So do those that the backend updates itself.
+        mirrored = {
+            name: weight
+            for name, weight in self.named.items()
+            if weight not in self.of
+            and (not weight.is_seed or (weight in native and not backend.has_variables))
+        }
+        self.of |= _mirrors_for(mirrored, unfrozen, shims, backend)
+        listed = [weight for weight in self.named.values() if weight in self.of]
+        listed = [weight for weight in listed if weight.is_saved or weight not in self.own]
+        self.parameters = [self.of[weight] for weight in listed if weight.is_parameter]
+        self.weights = self.parameters + [self.of[w] for w in listed if not (w.is_parameter or w.is_seed)]
+        self.variables = self.weights + [self.of[weight] for weight in listed if weight.is_seed]
 
-        backend_host().with_values(write, [mirror.held() for mirror in mirrors])
 
-    def after_update(self, mirror: Mirror) -> None:
-        """An optimizer reports its variables one by one, once it has updated them all.
-
-        A callback in a graph is slow. So the first one serves all, until another operation is traced.
-        """
-        position = backend_host().trace_position()
-        if position is None or not mirror.trainable:
-            self.pass_on([mirror])
-        elif self._last is None or self._last[0] != position[0]:
-            self.pass_on([each for each in self.mirrors if each.trainable])
-            self._last = backend_host().trace_position()
-        elif self._last != position:
-            self.pass_on([mirror])
-
-
-class CheckedInvocation(Forward):
-    mirrors: tuple[Mirror, ...] = ()
-
-    def evaluate(self, arrays: Any, wanted: Any, batch: Any = None) -> Any:
-        if True:
-            if any(mirror.sample.has_changed() for mirror in self.mirrors):
-                raise BackwardError(
-                    "the hosted model's weights were changed outside Keras, which a compiled function cannot "
-                    "follow. Call layer.refresh() after such a change"
-                )
-            return super().evaluate(arrays, wanted)
+def _mirrors_for(
+    named: Mapping[str, Weight], unfrozen: set[Weight], shims: list[Shim], backend: Backend
+) -> dict[Weight, Mirror]:
+    guests = {weight: shim.guest for shim in shims for weight in shim.own_weights().values()}
+    mirrors = {}
+    for (name, weight), storage in zip(named.items(), backend.storage_for(list(named.values()))):
+        is_held = weight.is_parameter and weight not in unfrozen
+        mirror = _mirrors.get((weight, is_held))
+        if mirror is None:
+            mirror = Mirror(name, weight, storage, guests.get(weight) or Guest(None), backend, is_held)
+        mirrors[weight] = _mirrors[weight, is_held] = mirror
+    return mirrors

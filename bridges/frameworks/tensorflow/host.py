@@ -1,91 +1,149 @@
-"""A step inside TensorFlow's autograd, for `as_keras`."""
+"""A step inside TensorFlow's autograd. A mirror among its arrays stands for the guest's own weight."""
 
-import weakref
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import tensorflow as tf
 
-from bridges.arrays.dtypes import is_differentiable
-from bridges.frameworks.tensorflow.arrays import ARRAYS, NUMPY_DTYPES
+from bridges.autodiff.tape import Flags
+from bridges.errors import UnsupportedOperationError
+from bridges.frameworks.tensorflow import internals
+from bridges.frameworks.tensorflow.arrays import ARRAYS
+from bridges.frameworks.tensorflow.callbacks import call_python
+from bridges.frameworks.tensorflow.eager import is_float
+from bridges.frameworks.tensorflow.mirrors import MirrorGroup, MirrorVariable
 from bridges.hosts.delivery import hand_over
-from bridges.hosts.hosting import in_another_thread
 from bridges.hosts.saved import TICKET, PassStore, SavedForward, SavedGradient
-from bridges.hosts.shapes import Spec
-from bridges.hosts.steps import Step
+from bridges.hosts.shapes import check_shapes
+from bridges.hosts.steps import Forward, Step
+from bridges.hosts.transforms import Gradient
+
+_GROUP = attrgetter("group")
+_TICKET = tf.TensorSpec((), TICKET.dtype)
 
 
-def call_python(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Sequence[Any]) -> Any:
-    """Unlike `tf.numpy_function`, this leaves tensors on their device. Its own gradient is never used."""
-    if tf.executing_eagerly():
-        return in_another_thread(function, *tensors)
-    return tf.py_function(as_written(function), tensors, dtypes)
+def call_eagerly(step: Step, arrays: Sequence[Any]) -> list[Any]:
+    """Run the step now. If a tape follows it, the tape holds its pass."""
+    given, groups = _without_mirrors(arrays)
+    for group in groups:
+        group.catch_up(group.writes)
+    sources = _sources(arrays) if internals.is_recording() else [None] * len(arrays)
+    wanted = tuple(internals.are_watched(sources))
+    evaluated = step.evaluate(given, wanted)
+    results = hand_over(evaluated, ARRAYS, [None] * len(evaluated.results))
+    derivative = evaluated.derivative
+    if derivative is None:
+        return results
+    floats = list(map(is_float, results))
+
+    def backward(*cotangents: Any) -> list[Any]:
+        gradient = Gradient(step, wanted, derivative, retain=True)
+        gradients = call_eagerly(gradient, [*arrays, *_spread(map(_dense, cotangents), floats)])
+        pairs = compress(zip(gradients, sources), wanted)
+        return [tf.zeros_like(x) if found is None else tf.cast(found, x.dtype) for found, x in pairs]
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def linked(*_: tf.Tensor) -> Any:
+        return list(map(tf.stop_gradient, compress(results, floats))), backward
+
+    outputs = iter(linked(*compress(sources, wanted)) if any(floats) else ())
+    return [next(outputs) if flag else result for result, flag in zip(results, floats)]
 
 
-def _spread(tensors: Sequence[Any], pattern: Sequence[Any]) -> list[Any]:
-    remaining = iter(tensors)
-    return [None if item is None else next(remaining) for item in pattern]
+def call_in_graph(
+    step: Step, arrays: Sequence[Any], specs: Sequence[tf.TensorSpec | None], store: PassStore
+) -> list[Any]:
+    """Add the step to the graph as a callback. `specs` describes the results that the caller needs."""
+    given, groups = _without_mirrors(arrays)
+    sources = _sources(arrays)
+    is_given, is_source, is_result = ([x is not None for x in part] for part in (given, sources, specs))
+    # A graph's backward is traced before its forward runs, and says what forward has to keep.
+    saved: SavedForward = SavedForward(step, (False,) * len(arrays), store, lambda _: saved.wanted)
+    saved.is_needed = False
+    callback = _Callback(saved, arrays, [*specs, _TICKET])
+    tensors = [*(group.writes.value() for group in groups), *compress(given, is_given)]
+    outputs = call_python(callback, tensors, [spec.dtype for spec in callback.specs])
+    for output, spec in zip(outputs, callback.specs):
+        output.set_shape(spec.shape)
+    *outputs, ticket = map(tf.stop_gradient, outputs)
+    results = _spread(outputs, is_result)
+    floats = list(map(is_float, results))
+
+    def backward(wanted: Flags, *cotangents: Any) -> list[Any]:
+        saved.wanted, saved.is_needed = tuple(map(max, saved.wanted, wanted)), True
+        arguments = [*arrays, *_spread(map(_dense, cotangents), floats), *results, ticket]
+        shapes = [tf.TensorSpec(x.shape, x.dtype) if flag else None for x, flag in zip(sources, wanted)]
+        return list(compress(call_in_graph(SavedGradient(saved), arguments, shapes, store), is_source))
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def linked(*_: tf.Tensor) -> Any:
+        return list(compress(results, floats)), lambda *cotangents: backward(tuple(is_source), *cotangents)
+
+    if not any(floats) or not any(is_source):
+        return results
+    for_tapes = functools.partial(backward, tuple(internals.are_watched(sources)))
+    found = iter(internals.with_own_tape_gradient(linked, list(compress(sources, is_source)), for_tapes))
+    return [next(found) if flag else result for result, flag in zip(results, floats)]
 
 
-def _gradient_spec(x: Any) -> Spec | None:
-    dtype = None if x is None else NUMPY_DTYPES.get(x.dtype)
-    return Spec(tuple(x.shape), dtype) if dtype is not None and is_differentiable(dtype) else None
+class _Callback:
+    """Runs a step when its graph does. It holds nothing of that graph."""
+
+    def __init__(self, step: SavedForward, arrays: Sequence[Any], specs: list[Any]) -> None:
+        given, self.groups = _without_mirrors(arrays)
+        self.step, self.is_given = step, [x is not None for x in given]
+        self.positions = [index for index, spec in enumerate(specs) if spec is not None]
+        self.specs = [specs[position] for position in self.positions]
+        self.shapes = [None if s is None or s.shape.rank is None else tuple(s.shape) for s in specs]
+        self.weights = step.model.weights() if isinstance(step.parent, Forward) else None
+        # The gradient of a mirror has the right dtype already.
+        is_right = {index for index, x in enumerate(arrays) if type(x) is MirrorVariable and not self.weights}
+        self.dtypes = [None if index in is_right else specs[index].dtype for index in self.positions]
+
+    def __call__(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        if self.step.is_needed and self.weights and self.weights != self.step.model.weights():
+            raise UnsupportedOperationError(
+                f"{self.step.model.name} has other weights than when this function was traced, so its "
+                "variables would train none of them. Compile the Keras model again, with a new optimizer"
+            )
+        for group, writes in zip(self.groups, tensors):
+            group.catch_up(writes)
+        arrays = _spread(tensors[len(self.groups) :], self.is_given)
+        evaluated = self.step.evaluate(arrays, (False,) * len(arrays))
+        check_shapes(evaluated, self.shapes)
+        results = hand_over(evaluated, ARRAYS, [None] * len(self.shapes))
+        outputs = []
+        for position, spec, dtype in zip(self.positions, self.specs, self.dtypes):
+            result = results[position]
+            if result is None:
+                is_known = spec.shape.is_fully_defined()
+                result = tf.zeros(spec.shape, spec.dtype) if is_known else tf.zeros_like(arrays[position])
+            elif dtype is not None and result.dtype != dtype:
+                result = tf.cast(result, dtype)
+            outputs.append(result)
+        return outputs
 
 
-def call_step(step: Step, arrays: list[Any], specs: Sequence[Spec | None]) -> list[Any]:
-    given = [None if x is None else tf.convert_to_tensor(x) for x in arrays]
-    shapes = list(map(_gradient_spec, given))
-    pattern = [None if x is None else True for x in given]
-    kept = SavedForward(step, tuple(map(bool, shapes)), PassStore())
-    # A graph's backward is traced before its forward runs. Eagerly, the mode is the only hint.
-    kept.is_needed = tf.executing_eagerly() and step.training
-    present = [spec for spec in (*specs, TICKET) if spec]
-
-    def compute(*tensors: Any) -> list[Any]:
-        primals = _spread(tensors, pattern)
-        results = hand_over(
-            kept.evaluate(primals, (False,) * len(primals)), ARRAYS, [None] * (len(specs) + 1)
-        )
-        return [
-            tf.zeros_like(primals[index]) if value is None else tf.cast(value, spec.dtype)
-            for index, (value, spec) in enumerate(zip(results, (*specs, TICKET)))
-            if spec
-        ]
-
-    @tf.custom_gradient
-    def differentiable(*tensors: Any) -> Any:
-        *outputs, ticket = call_python(compute, tensors, [tf.as_dtype(spec.dtype) for spec in present])
-        for output, spec in zip((*outputs, ticket), present):
-            output.set_shape(spec.shape)
-
-        def backward(*cotangents: Any) -> list[Any]:
-            kept.is_needed = True
-            dense = [c if is_differentiable(spec.dtype) else None for c, spec in zip(cotangents, present)]
-            arguments = [*_spread(tensors, pattern), *_spread(dense, specs), *_spread(outputs, specs), ticket]
-            gradients = call_step(SavedGradient(kept), arguments, shapes)
-            return [gradient for gradient, is_given in zip(gradients, pattern) if is_given]
-
-        return outputs, backward
-
-    return _spread(differentiable(*(x for x in given if x is not None)), specs)
+def _without_mirrors(arrays: Sequence[Any]) -> tuple[list[Any], list[MirrorGroup]]:
+    """Return the arrays with None for each mirror, and the groups of those mirrors."""
+    mirrors = [x for x in arrays if type(x) is MirrorVariable]
+    given = [None if type(x) is MirrorVariable else x for x in arrays]
+    return given, list(dict.fromkeys(map(_GROUP, mirrors)))
 
 
-def with_values(function: Callable[..., None], tensors: Sequence[Any]) -> None:
-    """Call `function` with the tensors' values, now or when their graph runs."""
-    call_python(function, list(map(tf.convert_to_tensor, tensors)), [])
+def _sources(arrays: Sequence[Any]) -> list[tf.Tensor | None]:
+    """Return the tensor by which a tape knows each array, or None if it has no gradient."""
+    tensors = (x.unchecked() if type(x) is MirrorVariable else x for x in arrays)
+    return [x if is_float(x) else None for x in tensors]
 
 
-def trace_position() -> tuple[object, int] | None:
-    """The graph that is being traced, and a number that grows with each of its operations."""
-    if tf.executing_eagerly():
-        return None
-    graph = tf.compat.v1.get_default_graph()
-    return weakref.ref(graph), graph.version
+def _spread(items: Iterable[Any], flags: Sequence[bool]) -> list[Any]:
+    remaining = iter(items)
+    return [next(remaining) if flag else None for flag in flags]
 
 
-def is_eager(inputs: Sequence[Any]) -> bool:
-    return bool(tf.executing_eagerly())
-
-
-as_written = tf.autograph.experimental.do_not_convert
-outside_traces = in_another_thread
+def _dense(cotangent: Any) -> tf.Tensor | None:
+    return None if cotangent is None else tf.convert_to_tensor(cotangent)

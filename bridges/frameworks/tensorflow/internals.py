@@ -23,6 +23,9 @@ AUTO_TRACKABLE = "tensorflow.python.trackable.autotrackable:AutoTrackable"
 EAGER_TENSOR = "tensorflow.python.framework.ops:EagerTensor"
 TO_CAPSULE = "tensorflow.python.pywrap_tfe:TFE_ToDlpackCapsule"
 FROM_CAPSULE = "tensorflow.python.pywrap_tfe:TFE_FromDlpackCapsule"
+RESOURCE_VARIABLE = "tensorflow.python.ops.resource_variable_ops:ResourceVariable"
+RECORD = "tensorflow.python.eager.record"
+EXIT_CALLBACK = "tensorflow.python.framework.ops:add_exit_callback_to_default_func_graph"
 
 _Found = TypeVar("_Found")
 FlatCall = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
@@ -151,3 +154,58 @@ def from_capsules(capsules: Iterable[object]) -> list[tf.Tensor]:
     if accept is None or handle is None:
         return list(map(tf.experimental.dlpack.from_dlpack, capsules))
     return list(map(accept, capsules, itertools.repeat(handle)))
+
+
+def variable_type() -> Any:
+    """Return the class of plain variables. `tf.Variable` itself is only a factory."""
+    return require(RESOURCE_VARIABLE, "as_keras on TensorFlow")
+
+
+def is_recording() -> bool:
+    """Tell whether a tape may be open on this thread."""
+    ask = find(f"{RECORD}:could_possibly_record")
+    return ask is None or bool(ask())
+
+
+def are_watched(tensors: Sequence[tf.Tensor | None]) -> list[bool]:
+    """Tell for each tensor whether an open tape may be following it."""
+    ask = find(f"{RECORD}:should_record_backprop") or bool
+    return [x is not None and bool(ask([x])) for x in tensors]
+
+
+def with_own_tape_gradient(
+    function: Callable[..., list[tf.Tensor]], tensors: list[tf.Tensor], gradient: Callable[..., object]
+) -> list[tf.Tensor]:
+    """Call a differentiable function, and give the open tapes a quicker `gradient` for it, if possible."""
+    record = find(RECORD)
+    if record is None:
+        return function(*tensors)
+    with record.stop_recording():
+        outputs = function(*tensors)
+    record.record_operation("HostedModel", outputs, tensors, gradient)
+    return outputs
+
+
+def run_last(graph: tf.Graph, build: Callable[[], tf.Operation]) -> bool:
+    """Arrange that `build` adds an operation after all others, once the function has been traced.
+
+    It returns False where that cannot be done.
+    """
+    register = find(EXIT_CALLBACK)
+    if register is None or not hasattr(graph, "control_outputs"):
+        return False
+
+    def finish() -> None:
+        # TensorFlow has put the stateful operations in order by now, so this one needs its own edges.
+        with tf.control_dependencies([op for op in graph.get_operations() if op.op_def.is_stateful]):
+            graph.control_outputs.append(build())
+
+    register(finish)
+    return True
+
+
+def forbid_saving(graph: tf.Graph, reason: str) -> None:
+    """Make `tf.saved_model.save` refuse this graph, and every graph that calls it."""
+    while hasattr(graph, "mark_as_unsaveable"):
+        graph.mark_as_unsaveable(reason)
+        graph = graph.outer_graph

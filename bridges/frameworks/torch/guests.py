@@ -147,6 +147,9 @@ class ModuleGuest(Guest):
             return _skipping_padding(model, inputs)
         return Outputs(model(*inputs.args, **inputs.kwargs))
 
+    def set_trainable(self, weight: Weight, trainable: bool) -> None:
+        weight.holder.requires_grad_(trainable)
+
     def writes_inputs(self) -> bool:
         return not self._spares_inputs or any(internals.global_hooks)
 

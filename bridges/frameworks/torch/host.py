@@ -419,12 +419,3 @@ def _with_module(model: Model, path: str, module: nn.Module) -> Model:
 
 def host_for(model: Model) -> TorchHost:
     return TorchHost(model)
-
-
-def outside_traces(function: Callable[..., Any], *args: Any) -> Any:
-    with torch.device("cpu"):  # Keras looks for shapes with "meta" as the default
-        return function(*args)
-
-
-def as_written(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function

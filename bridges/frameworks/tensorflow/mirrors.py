@@ -1,0 +1,146 @@
+"""Variables that stand for the weights of another framework.
+
+TensorFlow never writes to memory that it has imported, so such a variable is a copy. It compares itself
+with the weight before it is used, and passes each write on. A graph does each of those in one callback
+for all variables: before the first use, and at its end.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bridges.autodiff.weights import Weight
+from bridges.frameworks.tensorflow import internals
+from bridges.frameworks.tensorflow.callbacks import call_python
+from bridges.hosts.copies import Copier
+
+_Variable = internals.variable_type()
+_WEIGHT, _PEEK = attrgetter("weight"), attrgetter("peek")
+_READS = "read_value read_value_no_copy sparse_read gather_nd"
+_WRITES = """
+    assign assign_add assign_sub batch_scatter_update scatter_add scatter_div scatter_max scatter_min
+    scatter_mul scatter_sub scatter_update scatter_nd_add scatter_nd_max scatter_nd_min scatter_nd_sub
+    scatter_nd_update _strided_slice_assign _restore_from_tensors
+"""
+
+
+class MirrorVariable(_Variable):  # type: ignore[misc, valid-type]
+    """Every method that reads or writes goes through the variable's group."""
+
+    def __init__(self, weight: Weight, group: "MirrorGroup", index: int) -> None:
+        super().__init__(group.copier.read(weight), trainable=weight.is_parameter)
+        self.weight, self.group, self.index = weight, group, index
+        self.peek = functools.partial(tf.raw_ops.ReadVariableOp, resource=self.handle, dtype=self.dtype)
+
+    def value(self) -> tf.Tensor:
+        return self._checked_read(_Variable.value)
+
+    def unchecked(self) -> tf.Tensor:
+        """Return a read that only stands for the variable on a tape. Its values may be out of date."""
+        return _Variable.value(self)
+
+    def overwrite(self, value: tf.Tensor) -> None:
+        tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
+
+    def _checked_read(self, method: Callable[..., tf.Tensor], *args: Any, **kwargs: Any) -> tf.Tensor:
+        if not args and not kwargs and tf.executing_eagerly() and not internals.is_recording():
+            self.group.catch_up(self.group.writes)
+            return self.group.copier.read(self.weight)  # Another thread may be training the variable.
+        self.group.before_use(self)
+        return method(self, *args, **kwargs)
+
+    def _checked_write(self, method: Callable[..., object], *args: Any, **kwargs: Any) -> "MirrorVariable":
+        self.group.before_use(self)
+        written = method(self, *args, **kwargs)
+        self.group.after_write(self, getattr(written, "op", written) if tf.inside_function() else None)
+        return self
+
+
+for _names, _wrapper in ((_READS, MirrorVariable._checked_read), (_WRITES, MirrorVariable._checked_write)):
+    for _name in filter(functools.partial(hasattr, _Variable), _names.split()):
+        setattr(MirrorVariable, _name, functools.partialmethod(_wrapper, getattr(_Variable, _name)))
+
+
+class _GraphUses:
+    """The variables of one group that one graph uses. Its callbacks hold this, so it must not hold the graph."""
+
+    def __init__(self) -> None:
+        self.used: dict[int, MirrorVariable] = {}
+        self.comparison = ""  # This is the name of the operation that brings the used ones up to date.
+        self.has_last_callback = False
+
+
+class MirrorGroup:
+    """The variables that were made together.
+
+    Attributes:
+        writes: Counts the writes that graphs have made to each variable. A graph may call another, or fail,
+            before it has passed its writes on, and the counts show that.
+    """
+
+    def __init__(self, copier: Copier, weights: Sequence[Weight]) -> None:
+        self.copier, self._passed_on = copier, np.zeros(len(weights), np.int64)
+        self.writes = tf.Variable(self._passed_on, trainable=False)
+        self.variables = [MirrorVariable(weight, self, index) for index, weight in enumerate(weights)]
+        self._graphs: weakref.WeakKeyDictionary[tf.Graph, _GraphUses] = weakref.WeakKeyDictionary()
+
+    def catch_up(self, writes: tf.Tensor) -> None:
+        """Pass on the writes that the guest has not got yet."""
+        counts = writes.numpy()
+        if ahead := list(compress(self.variables, (counts > self._passed_on).tolist())):
+            self._pass_on(ahead)
+            self._passed_on = np.maximum(counts, self._passed_on)
+
+    def before_use(self, variable: MirrorVariable) -> None:
+        if tf.executing_eagerly():
+            return self._follow(self.writes, [variable])
+        graph = tf.compat.v1.get_default_graph()
+        uses = self._graphs.setdefault(graph, _GraphUses())
+        if not uses.comparison:
+            with tf.control_dependencies(None):
+                uses.comparison = self._callback(lambda writes: self._follow(writes, uses.used.values())).name
+        if id(variable) not in uses.used:
+            uses.used[id(variable)] = variable
+            # This changes nothing, but TensorFlow puts every later use of the variable after it.
+            with tf.control_dependencies([graph.get_operation_by_name(uses.comparison)]):
+                variable.overwrite(variable.peek())
+        return None
+
+    def after_write(self, variable: MirrorVariable, write: tf.Operation | None) -> None:
+        if tf.executing_eagerly():
+            return self._pass_on([variable])
+        graph = tf.compat.v1.get_default_graph()
+        uses = self._graphs[graph]
+        with tf.control_dependencies([write] if isinstance(write, tf.Operation) else []):
+            self.writes.scatter_nd_add([[variable.index]], tf.ones(1, tf.int64))
+
+        def pass_on() -> tf.Operation:
+            uses.has_last_callback = False
+            return self._callback(self.catch_up)
+
+        uses.has_last_callback = uses.has_last_callback or internals.run_last(graph, pass_on)
+        if not uses.has_last_callback:
+            pass_on()
+        return None
+
+    def _callback(self, work: Callable[[tf.Tensor], None]) -> tf.Operation:
+        def run(writes: tf.Tensor) -> list[tf.Tensor]:
+            work(writes)
+            return [writes]
+
+        return call_python(run, [self.writes.value()], [tf.int64])[0].op
+
+    def _follow(self, writes: tf.Tensor, variables: Collection[MirrorVariable]) -> None:
+        self.catch_up(writes)
+        by_weight = dict(zip(map(_WEIGHT, variables), variables))
+        for weight in self.copier.changed(list(by_weight), [peek() for peek in map(_PEEK, variables)]):
+            by_weight[weight].overwrite(self.copier.read(weight))
+
+    def _pass_on(self, variables: Sequence[MirrorVariable]) -> None:
+        self.copier.write(list(map(_WEIGHT, variables)), [peek() for peek in map(_PEEK, variables)])
