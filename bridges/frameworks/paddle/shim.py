@@ -1,6 +1,7 @@
 """Paddle's autograd behind the contract."""
 
 import json
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,10 @@ from bridges.models.modules import IS_TRAINING, Library, ModuleTree
 from bridges.models.reachable import undoing_writes
 from bridges.models.replicas import Replica, flags_off_the_model, needs_original, rebound, view_of
 from bridges.models.shim import Shim
+
+
+# Two backward passes through one parameter at once crash Paddle.
+_one_backward = threading.RLock()
 
 
 class PaddleWeight(Weight):
@@ -137,7 +142,7 @@ class PaddlePullback(Pullback):
             return [None] * len(wanted)
         wanted = [flag and not source.stop_gradient for source, flag in zip(self.sources, wanted)]
         sources = [source for source, flag in zip(self.sources, wanted) if flag]
-        with paddle.set_grad_enabled(True):
+        with _one_backward, paddle.set_grad_enabled(True):
             # Paddle refuses an output that is there twice, or that is also a source.
             outputs, arrays = [y * 1 for y, _ in pairs], [dy for _, dy in pairs]
             found = iter(paddle.grad(outputs, sources, arrays, retain, create, allow_unused=True))
