@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -52,6 +53,7 @@ class Arrays:
         has_own_batches: Whether those always yield its own arrays.
         has_wide_integers: Whether its integers are int64 by default, and some operations take no others.
         takes_any_buffer: Whether `from_capsule` shares any row-major buffer, and `write_all` can write to one.
+        outline_of: Gives a quick key that is equal only for arrays of one class, shape, dtype and device.
         kind_of: Gives a quick key that is equal only for plain arrays of one dtype and device.
     """
 
@@ -75,6 +77,7 @@ class Arrays:
     has_own_batches = False
     has_wide_integers = False
     takes_any_buffer = False
+    outline_of: Callable[[Array], Hashable] = attrgetter("__class__", "shape", "dtype", "device")
     kind_of: Callable[[Array], Hashable] | None = None
 
     def __reduce__(self) -> str:

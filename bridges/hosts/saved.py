@@ -127,7 +127,7 @@ class SavedForward(Step):
         if batch is None:
             number = int(ticket.array if type(ticket) is Value else ticket)
             return self.store.take(number, (None, self.locate(arrays)))
-        numbers = to_host(as_value(ticket)).tolist()
+        numbers = np.broadcast_to(to_host(as_value(ticket)), batch.size).tolist()
         firsts = {number - row for row, number in enumerate(numbers) if number != NO_TICKET}
         return self.store.take(firsts.pop(), (batch, self.locate(arrays))) if len(firsts) == 1 else None
 

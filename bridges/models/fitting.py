@@ -5,7 +5,7 @@ from itertools import compress, repeat
 from operator import attrgetter, call, is_, is_not
 from typing import Any
 
-from bridges.arrays.framework import Array
+from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.registry import arrays_of
 from bridges.arrays.routes import no_route, route_between
 from bridges.arrays.transfers import open_logs
@@ -13,7 +13,7 @@ from bridges.autodiff.traced import TracedArrays
 from bridges.autodiff.values import Slot, Value, as_value
 from bridges.autodiff.weights import Weight, check_names
 
-_KIND, _PLACEMENT = attrgetter("__class__", "shape", "dtype", "device"), attrgetter("placement")
+_PLACEMENT = attrgetter("placement")
 
 
 class WeightList:
@@ -65,8 +65,9 @@ class WeightList:
     def _routes(
         self, names: list[str], weights: list[Weight], given: list[Any]
     ) -> list[Callable[[Any], Any]]:
+        outline_of = (arrays_of(given[0]) or Arrays).outline_of if given else Arrays.outline_of
         try:
-            kinds = weights, list(map(_KIND, given)), list(map(_PLACEMENT, self._watched))
+            kinds = weights, list(map(outline_of, given)), list(map(_PLACEMENT, self._watched))
         except AttributeError:
             return [no_route] * len(given)
         known, routes = self._known

@@ -14,6 +14,7 @@ from bridges.autodiff.weights import Weight
 from bridges.models.calls import Call, CannotBatch, Result
 from bridges.models.locks import GroupLock
 from bridges.models.seeds import draw_states
+from bridges.models.suspects import run_and_ask
 
 _Result = TypeVar("_Result")
 
@@ -67,8 +68,10 @@ class Randomness:
     """
 
     def __init__(self, generators: Sequence[Generator], is_eager: bool) -> None:
-        self.generators, self.is_eager = [*generators, _PythonGenerator(), _NumpyGenerator()], is_eager
+        self.of_framework, self.is_eager = list(generators), is_eager
+        self.generators = [*generators, _PythonGenerator(), _NumpyGenerator()]
         self._used: dict[bool, list[Generator]] = {}  # These are by mode.
+        self._could_draw: dict[bool, bool] = {}  # Whether the code can reach Python's or NumPy's, once asked.
 
     def call(
         self, execute: Callable[[Call], Result | None], call: Call, seed: int | None, own: list[Weight]
@@ -97,16 +100,26 @@ class Randomness:
         else:
             used = used or []
             while True:
-                watched = [generator for generator in self.generators if generator not in used]
+                suspects = self.generators if self._could_draw.get(training, True) else self.of_framework
+                watched = [generator for generator in suspects if generator not in used]
+                run = work
+                if training not in self._could_draw and not set(used) <= set(self.of_framework):
+                    run = functools.partial(self._run_and_ask, work, training)
                 result, moved = _watching(
-                    watched, functools.partial(_seeded, used, seed, work) if used else work
+                    watched, functools.partial(_seeded, used, seed, run) if used else run
                 )
+                if not self._could_draw.get(training, True):
+                    used = self._used[training] = [each for each in used if each in self.of_framework]
                 if not moved:
                     break
                 used = self._used[training] = [*used, *moved]
                 call.values.update(values)
         if used and call.batch is not None:  # Each example needs numbers of its own.
             raise CannotBatch
+        return result
+
+    def _run_and_ask(self, work: Callable[[], Result | None], training: bool) -> Result | None:
+        result, self._could_draw[training] = run_and_ask(work)
         return result
 
 

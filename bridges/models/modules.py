@@ -54,6 +54,7 @@ class ModuleTree:
         self.has_changed = Snapshot(list(map(Items, tables))).has_changed
         self.has_hooks = any(self._tables(*library.hooks))
         self.views: dict[tuple[bool, ...], list[Any]] = {}
+        self.idle_replicas: dict[object, Any] = {}
         self.flags: dict[tuple[object, ...], tuple[bool, ...] | None] = {}
 
         weights = [weight for table in self._tables(*library.weights) for weight in table.values()]
@@ -79,6 +80,7 @@ class ModuleTree:
             self._attributes_changed = Snapshot(self._attributes).has_changed
             self.views.clear()
             self.flags.clear()
+            self.idle_replicas = {}  # A call that is running returns its replica to the old dict.
         return not self._obstacles
 
     def _inspect(self, index: int) -> Attributes:

@@ -5,9 +5,10 @@ there. A replica also has other weights. It is a shallow copy for one call, whos
 """
 
 import functools
+import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain, islice
 from operator import is_not
 from typing import Any
 
@@ -76,9 +77,9 @@ class Replica:
     """
 
     def __init__(self, tree: ModuleTree, flags: Sequence[bool], replacements: Replacements) -> None:
-        self.tree, children = tree, tree.library.children
+        self.originals, children = tree.modules, tree.library.children
         self.modules: list[Any] = list(map(object.__new__, map(type, tree.modules)))
-        self.twins: dict[int, Any] = dict(zip(tree.index, self.modules))
+        twins: dict[int, Any] = dict(zip(tree.index, self.modules))
         names: list[dict[str, Any]] = list(map(dict, map(vars, tree.modules)))
         # The copied dicts, each with its module's index and its own name. Empty tables stay shared.
         self._copies: list[tuple[int, str, dict[str, Any]]] = []
@@ -91,21 +92,40 @@ class Replica:
                     copy = own[table] = type(items)(items)
                     self._copies.append((index, table, copy))
                     if table is children:
-                        copy.update(zip(items, map(self.twins.get, map(id, items.values()))))
+                        copy.update(zip(items, map(twins.get, map(id, items.values()))))
         for index, table, name, tensor in replacements:
-            self.twins[id(names[index][table][name])] = tensor
+            twins[id(names[index][table][name])] = tensor
             names[index][table][name] = tensor
         for own, links in zip(names, tree.links):
             for name in links:
-                own[name] = _redirect(own[name], self.twins)
+                own[name] = _redirect(own[name], twins)
         self._dicts = [copy for _, _, copy in self._copies]
         self._sizes, self._keys = list(map(len, self._dicts)), list(chain.from_iterable(self._dicts))
         self._values = list(chain.from_iterable(map(dict.values, self._dicts)))
+        self._replaced = [(names[index][table], name) for index, table, name, _ in replacements]
+        self._positions: list[int] = []
+        del twins, twin
+        self._references = sum(map(sys.getrefcount, self.modules))
+
+    def is_unchanged(self) -> bool:
+        values = chain.from_iterable(map(dict.values, self._dicts))
+        return list(map(len, self._dicts)) == self._sizes and not any(map(is_not, values, self._values))
+
+    def is_held_elsewhere(self) -> bool:
+        """Tell whether anything still refers to a module, as a checkpoint does that will run it again."""
+        return sum(map(sys.getrefcount, self.modules)) != self._references
+
+    def refill(self, tensors: Iterable[Any]) -> None:
+        """Put other tensors in the places of the replacements. The tree must have no links."""
+        if not self._positions:
+            starts = dict(zip(map(id, self._dicts), accumulate(self._sizes, initial=0)))
+            self._positions = [self._keys.index(name, starts[id(table)]) for table, name in self._replaced]
+        for (table, name), position, tensor in zip(self._replaced, self._positions, tensors):
+            table[name] = self._values[position] = tensor
 
     def writes(self) -> Iterator[tuple[int, str, str, Any]]:
         """Yield what has been written since the copy: a module's index, a table or "", a name and a value."""
-        values = chain.from_iterable(map(dict.values, self._dicts))
-        if list(map(len, self._dicts)) == self._sizes and not any(map(is_not, values, self._values)):
+        if self.is_unchanged():
             return
         items = zip(self._keys, self._values)
         for (index, table, now), size in zip(self._copies, self._sizes):
@@ -118,12 +138,12 @@ class Replica:
 
     def write_back(self, index: int, table: str, name: str, value: Any) -> None:
         """Make one of the replica's writes on the user's module."""
-        target = vars(self.tree.modules[index])
+        target = vars(self.originals[index])
         target = target[table] if table else target
         if value is _MISSING:
             target.pop(name, None)
         else:
-            target[name] = _redirect(value, dict(zip(map(id, self.modules), self.tree.modules)))
+            target[name] = _redirect(value, dict(zip(map(id, self.modules), self.originals)))
 
 
 def rebound(model: Any, root: Any) -> Any:

@@ -1,20 +1,27 @@
 """What users of `as_jax` do besides transforming it: other dtypes, changed models, threads and saving."""
 
 import copy
+import ctypes
 import pickle
+import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import bridges as br
+from bridges.arrays import cuda
+from bridges.arrays.registry import arrays_named
 from bridges.testing import assert_trees_close
 from tests.guests import ONE_OF_EACH, build, data, snapshot
 from tests.native import make, need
 
 jax, torch = need("jax"), need("torch")
+callbacks = need("bridges.frameworks.jax.callbacks")
 jnp, nn = jax.numpy, torch.nn
 X, KEY = data(6, 4), jax.random.key(0)
 both_ways = pytest.mark.parametrize("compile", [jax.jit, lambda f: f], ids=["jit", "eager"])
@@ -80,6 +87,12 @@ def test_per_example_gradients_of_large_layers(rows, device):
     assert len(calls) < 8
 
 
+def test_python_numbers_and_unused_arguments():
+    fn = in_torch(lambda scale, unused: (scale**3, torch.ones(2), scale > 0))
+    assert jax.hessian(lambda scale: fn({}, scale, scale)[0])(2.0) == 12
+    assert jax.jvp(lambda unused: fn({}, X, unused), (X,), (X,))[1][0].sum() == 0
+
+
 def test_dropout_under_vmap_follows_each_examples_key():
     fn, keys = br.as_jax(nn.Sequential(nn.Linear(4, 8), nn.Dropout())), jax.random.split(KEY, 3)
 
@@ -88,6 +101,14 @@ def test_dropout_under_vmap_follows_each_examples_key():
 
     expected = jax.tree.map(lambda *rows: np.stack(rows), *map(gradient, keys))
     assert_trees_close(jax.jit(jax.vmap(gradient))(keys), expected)
+
+
+@pytest.mark.parametrize("draw", [np.random.rand, random.random])
+def test_a_repeat_draws_the_same_numbers(draw):
+    fn = in_torch(lambda x: x * draw())
+    for key in jax.random.split(KEY, 3):
+        y, pull = jax.vjp(lambda x, key=key: fn.train({}, {}, key, x)[0], X)
+        assert_trees_close([pull(X)[0], pull(X)[0]], [y, y])
 
 
 def test_a_repeat_that_differs_raises():
@@ -259,6 +280,37 @@ def test_an_eager_call_has_ended_when_it_returns():
     assert threads == [threading.get_ident()]
 
 
+def test_what_another_thread_draws_meanwhile_is_not_taken_for_the_guests():
+    drawn = []
+
+    def load_a_batch():
+        drawn.append(np.random.rand())
+
+    def slow(x):
+        loader = threading.Thread(target=load_a_batch)
+        loader.start()
+        loader.join()
+        return x
+
+    fn = in_torch(slow)
+    for _ in range(4):
+        fn({}, X)
+    assert len(set(drawn[-3:])) == 3
+
+
+def test_a_checkpoint_runs_again_on_the_parameters_of_its_own_call():
+    class Checkpointed(nn.Linear):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+    def twice(f):
+        return jax.grad(lambda p: f(jax.tree.map(jnp.cos, p), f(p, X)).sum())(fn.params)
+
+    need("torch.utils.checkpoint")
+    fn = br.as_jax(Checkpointed(4, 4))
+    assert_trees_close(twice(fn), twice(lambda p, x: x @ p["weight"].T + p["bias"]))
+
+
 def test_params_are_the_callers_own_and_assign_is_whole():
     module = nn.Linear(4, 2)
     fn, before = br.as_jax(module), snapshot(dict(module.named_parameters()))
@@ -359,6 +411,45 @@ def test_the_bare_function_in_a_field_of_a_module():
     assert_trees_close(gradients.fn.params["weight"][0], X.sum(0))
     gradients = nnx.jit(nnx.grad(lambda model: model.fn({"weight": model.params[...]}, X).sum()))(NnxHolder())
     assert_trees_close(gradients["params"][...][0], X.sum(0))
+
+
+# What a GPU would do, with doubles for its buffers and its driver
+
+
+class GpuBuffer:
+    def __init__(self, buffer):
+        self.shape, self.__dlpack__ = buffer.shape, buffer.__dlpack__
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+@pytest.mark.parametrize("is_on_gpu", [True, False], ids=["guest-on-the-stream", "guest-on-the-host"])
+def test_the_callback_on_a_gpu(is_on_gpu, monkeypatch):
+    events, on_host, arrays = [], callbacks.Callback.__call__, arrays_named("torch")
+
+    def on_gpu(callback, context, outputs, inputs):
+        on_host(
+            callback, SimpleNamespace(stream=7), list(map(GpuBuffer, outputs)), list(map(GpuBuffer, inputs))
+        )
+
+    fn = br.as_jax(nn.Linear(4, 2))
+    gradient = jax.value_and_grad(lambda p, x: (fn(p, x) ** 2).sum(), (0, 1))
+    expected, compiled = gradient(fn.params, X), jax.jit(gradient).lower(fn.params, X).compile()
+    monkeypatch.setattr(callbacks.Callback, "__call__", on_gpu)
+    monkeypatch.setattr(cuda, "synchronize", lambda *args: events.append(("wait", *args)))
+    monkeypatch.setattr(cuda, "copy", lambda index, *args: ctypes.memmove(*args))
+    monkeypatch.setattr(arrays, "reaches", lambda device: is_on_gpu or device == "cpu")
+    monkeypatch.setattr(arrays, "on_stream", lambda *args: nullcontext(events.append(args)))
+    assert_trees_close(compiled(fn.params, X), expected)
+    assert events == [("cuda:0", 7) if is_on_gpu else ("wait", 0, 7)] * 2
+
+
+def test_nothing_may_compile_inside_a_gpu_program():
+    fn = br.as_jax(br.wrap(lambda x: x if x.sum() > 0 else -x, framework="jax", compile=False))
+    assert_trees_close(jax.jit(fn)({}, -abs(X)), abs(X))
+    with pytest.raises(br.UnsupportedOperationError, match="compile inside"):
+        jax.jit(fn).trace({}, X).lower(lowering_platforms=("cuda",))
 
 
 # Saving

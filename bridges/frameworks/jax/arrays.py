@@ -21,7 +21,7 @@ from bridges.arrays.memory import ALIGNMENT, HostArray, is_shareable
 from bridges.arrays.origins import share_second_hand
 from bridges.arrays.parts import Parts, SparseParts
 from bridges.clashes import release
-from bridges.frameworks.jax.internals import has_started, host_capsule_functions, import_on_gpu
+from bridges.frameworks.jax.internals import SHARDING, has_started, host_capsule_functions, import_on_gpu
 
 _ORDINARY, _STANDARD = dtypes.ORDINARY, dtypes.STANDARD
 _asarray, _ndarray = np.asarray, np.ndarray
@@ -79,6 +79,7 @@ class JaxArrays(Arrays):
     strides = "permuted" if release(jax.__version__) >= (0, 8) else "compact"
     is_one_object_a_buffer = True
     kind_of = staticmethod(attrgetter("dtype", "sharding"))
+    outline_of = attrgetter("__class__", "aval", SHARDING)
     sparse_layouts = ("coo", "csr")
 
     def owns(self, cls: type) -> bool:

@@ -14,7 +14,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from bridges.arrays import cuda, dlpack
 from bridges.arrays.foreign import share_buffers
 from bridges.arrays.framework import Array, Arrays
-from bridges.arrays.memory import allocate
+from bridges.arrays.memory import alias, allocate
 from bridges.arrays.registry import arrays_named
 from bridges.arrays.transfers import open_logs
 from bridges.autodiff.values import Value
@@ -53,6 +53,10 @@ class Callback:
 
     Args:
         pieces: The frameworks of the model's stages. The buffers become arrays of one of them, or NumPy's.
+
+    Attributes:
+        copied: The arrays that the guest gets copies of.
+        only_located: How many of the first operands a derivative does not read, as long as it has its pass.
     """
 
     def __init__(self, operation: Operation, spread: Spread, pieces: Sequence[Arrays]) -> None:
@@ -61,6 +65,7 @@ class Callback:
         # On the host, NumPy checks for any framework whether it can share a buffer.
         takes_any = len(self.pieces) == 1 and self.pieces[0].takes_any_buffer
         self.on_host = self.pieces[0] if takes_any else self.numpy
+        self.saves = operation.saves
         self.kept = list(map(bool, operation.specs))
         # A derivative has the shapes of its pass, which have been checked.
         self.shapes = [] if operation.linear else [spec and spec.shape for spec in operation.specs]
@@ -69,6 +74,7 @@ class Callback:
         self.is_large = [shape.size * shape.dtype.itemsize >= LARGE_BYTES for shape in _shapes(operation)]
         # XLA reuses the memory of inputs and state, while a saved pass or the model itself may keep them.
         root = operation.root
+        self.only_located = root.params.stop if operation.linear else 0
         state = range(root.params.stop, root.params.stop + len(root.step.state or ()))
         self.copied = (
             () if operation.linear else (*range(root.params.start), *(state if operation.saves else ()))
@@ -109,9 +115,17 @@ class Callback:
         return evaluated
 
     def _run_shared(self, piece: Arrays, device: str, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        targets = share_buffers(outputs, piece)
-        evaluated = self._evaluate(piece, device, share_buffers(inputs, piece), targets)
-        piece.write_all(targets, hand_over(evaluated, piece, targets, is_kept=False))
+        if piece is self.numpy:
+            targets, operands = list(map(np.asarray, outputs)), list(map(np.asarray, inputs))
+            # A read-only array would be copied on its way, and a guest does not write to what it borrows.
+            for index in range(self.only_located, len(operands)):
+                operands[index] = alias(operands[index], writable=True)
+        else:
+            targets, operands = share_buffers(outputs, piece), share_buffers(inputs, piece)
+        evaluated = self._evaluate(piece, device, operands, targets)
+        # A ticket stays on the host until it is written, since uploading it would wait for the stream.
+        likes = [*targets[:-1], None] if self.saves else targets
+        piece.write_all(targets, hand_over(evaluated, piece, likes, is_kept=False))
 
     def _upload(self, evaluated: Evaluated, piece: Arrays, index: int, outputs: Sequence[Any]) -> None:
         """Copy the results by the driver, for a guest that cannot write to a buffer on XLA's stream."""

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from bridges.frameworks.jax.arrays import ARRAYS
+from bridges.frameworks.jax.internals import COMMITTED
 from bridges.frameworks.jax.operations import Operation, specs_of
 from bridges.hosts.delivery import hand_over
 from bridges.hosts.shapes import check_shapes
@@ -49,7 +50,7 @@ def evaluate(operation: Operation, arrays: list[Any]) -> list[Any]:
 
 def _place_of(arrays: Sequence[Any]) -> Sharding | None:
     """Return the devices to which the arguments are committed, if any."""
-    sharding = next((x.sharding for x in arrays if getattr(x, "committed", False)), None)
+    sharding = next((x.sharding for x in arrays if getattr(x, COMMITTED, False)), None)
     return NamedSharding(sharding.mesh, PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
 
 

@@ -14,6 +14,12 @@ IMPORT = "jaxlib._jax:dlpack_managed_tensor_to_buffer"
 EXPORT = "jaxlib._jax:buffer_to_dlpack_managed_tensor"
 HAS_STARTED = "jax._src.xla_bridge:backends_are_initialized"
 
+# The public properties of these names read them through several Python calls each.
+_ARRAY = find("jaxlib._jax:ArrayImpl")
+SHARDING, COMMITTED = (
+    f"_{name}" if hasattr(_ARRAY, f"_{name}") else name for name in ("sharding", "committed")
+)
+
 _from_dlpack: Callable[[dlpack.Producer], jax.Array] = jax.dlpack.from_dlpack
 
 

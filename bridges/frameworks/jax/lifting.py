@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bridges.arrays.dtypes import DType
+from bridges.arrays.dtypes import FLOAT64, DType
 from bridges.arrays.framework import Array
 from bridges.autodiff.tape import Flags
 from bridges.autodiff.traced import TracedArrays
 from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationError
+from bridges.frameworks.jax import eager
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.frameworks.jax.operations import Root
 from bridges.frameworks.jax.primitive import bind
@@ -57,8 +58,12 @@ TRACED = _Tracers(ARRAYS)
 
 def outside_traces(function: Callable[..., _Result], *args: Any) -> _Result:
     """Call `function` where none of the caller's transformations or scopes is open."""
-    result: _Result = in_another_thread(_with_x64, jax.config.jax_enable_x64, function, *args)
+    result: _Result = in_another_thread(_with_x64, _has_x64(), function, *args)
     return result
+
+
+def _has_x64() -> bool:
+    return ARRAYS.narrowed(FLOAT64) == FLOAT64
 
 
 def _with_x64(enabled: bool, function: Callable[..., _Result], *args: Any) -> _Result:
@@ -116,23 +121,18 @@ def call_step(
     root = Root(step, store, lambda: specs or outside_traces(infer, step, inputs, output_shapes))
     if specs is not None:
         root.learn(root.find_specs())
-    if None not in map(static_key, step.arguments.constants) or is_plain(arrays):
-        results = bind(root, arrays)
-    else:
+    is_plain = not (any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, arrays))) or is_staging())
+    if not is_plain and None in map(static_key, step.arguments.constants):
         raise UnsupportedOperationError(
             "under jit, grad or vmap, a model takes only arrays and plain values, such as numbers"
         )
+    results = eager.evaluate(root, list(arrays)) if is_plain else bind(root, arrays)
     structure, others = step.outputs
     if any(static_key(leaf) is None for leaf in others if leaf is not None):
         # JAX cannot follow the arrays inside an object, so only a plain call may return one.
         checked = [fixed(leaf, step.arguments.constants) for leaf in others]
-        step.outputs = structure, others if is_plain(arrays) else checked
+        step.outputs = structure, others if is_plain else checked
     return results
-
-
-def is_plain(arrays: Sequence[Any]) -> bool:
-    """Tell whether no transformation follows a call on these arrays."""
-    return not (any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, arrays))) or is_staging())
 
 
 def make_step(
@@ -140,9 +140,9 @@ def make_step(
 ) -> tuple[Forward, list[Any]]:
     """Return the `Forward` step of a call, and its input arrays. The rest goes to `Forward`."""
     arguments, inputs = split_call(args, kwargs)
-    widens = not jax.config.jax_enable_x64 and any(x.dtype == "int32" for x in inputs)
+    widens = not _has_x64() and any(x.dtype == "int32" for x in inputs)
     widens = widens and any(isinstance(s, Shim) and s.arrays.has_wide_integers for _, s in model.walk())
-    return WideningForward(model, arguments, *names, widens=widens, **options), inputs
+    return WideningForward(model, arguments, *names, **{"widens": widens} | options), inputs
 
 
 def direct_form(model: Model) -> Model | None:
@@ -185,9 +185,15 @@ def call_split(
     def callback(part: Model, run: Pass, args: Args, kwargs: Kwargs) -> tuple[Any, Array | None]:
         return _call_part(part, run, args, kwargs, _key_for(key, next(numbers)), store)
 
-    return call_directly(
-        model, TRACED, callback, args, kwargs, training=training, values=values, thawed=thawed
-    )
+    try:
+        return call_directly(
+            model, TRACED, callback, args, kwargs, training=training, values=values, thawed=thawed
+        )
+    except jax.errors.ConcretizationTypeError as error:
+        error.add_note(
+            "bridges: a JAX stage that needs its inputs' values runs under jit with wrap(..., compile=False)"
+        )
+        raise
 
 
 @jax.jit

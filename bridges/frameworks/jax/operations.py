@@ -23,7 +23,10 @@ Specs = list[Spec | None]
 
 
 def specs_of(arrays: Sequence[Any]) -> Specs:
-    return [None if x is None or type(x) is tuple else Spec(x.shape, x.dtype) for x in arrays]
+    types = [
+        None if x is None or type(x) is tuple else getattr(x, "aval", None) or jax.typeof(x) for x in arrays
+    ]
+    return [aval and Spec(aval.shape, aval.dtype) for aval in types]
 
 
 class Operation:

@@ -69,7 +69,7 @@ def _placed(operation: Operation, present: Sequence[Any]) -> list[Any]:
 
 
 def _abstract(*avals: ShapedArray, site: _Site) -> list[ShapedArray]:
-    if not all(type(size) is int for aval in avals for size in aval.shape):
+    if not {type(size) for aval in avals for size in aval.shape} <= {int}:
         raise UnsupportedOperationError(CANNOT_EXPORT)
     return meshes.result_types(avals, _present(site.operation.specs))
 
@@ -84,7 +84,7 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, site: _Site) -> An
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, site: _Site) -> tuple[list[Any], list[Any]]:
     operation, arrays = site.operation, site.spread(primals)
-    moving = [None if type(t) is ad.Zero or t.dtype == jax.dtypes.float0 else t for t in tangents]
+    moving = [None if type(t) is ad.Zero or jax.typeof(t).dtype == jax.dtypes.float0 else t for t in tangents]
     moving = operation.without_inert(site.spread(moving, [None] * len(arrays)))
     given, linear = tuple(tangent is not None for tangent in moving), operation.linear
     if not any(given):
@@ -119,7 +119,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, site: _Site) -> list[A
         raise UnsupportedOperationError(
             f"{site} is not known to be linear, so it cannot be transposed. Use jax.vjp instead"
         )
-    given = _placed(operation, [None if type(c) is ad.Zero else c for c in cotangents])
+    given = _placed(operation, [None if type(c) is ad.Zero else jnp.asarray(c) for c in cotangents])
     if not _present(given):
         return [None] * len(operands)
     known = [None if flag else x for x, flag in zip(arrays, unknown)]

@@ -1,5 +1,6 @@
 """NumPy's arrays, which are also the common view of host memory."""
 
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -54,6 +55,9 @@ class NumpyArrays(Arrays):
     def dtype(self, x: HostArray) -> DType:
         dtype: DType = x.dtype
         return dtype
+
+    def addresses(self, arrays: Sequence[HostArray]) -> Iterable[int]:
+        return [array.__array_interface__["data"][0] for array in arrays]
 
     def holds(self, dtype: DType) -> bool:
         return True

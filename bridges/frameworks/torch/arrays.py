@@ -211,7 +211,7 @@ class TorchArrays(Arrays):
             elif source is target:
                 continue
             elif source.layout is _strided:
-                target.copy_(source)
+                target.copy_(source, non_blocking=source.is_cpu)
             else:
                 target.zero_().add_(source)
 

@@ -17,6 +17,7 @@ from bridges.models.calls import Call, CannotBatch
 from bridges.models.guest import Inputs, Outputs
 from bridges.models.replicas import Replica
 
+_MAX_IDLE_REPLICAS = 8
 _DATA: Any = torch.Tensor.data
 _HOLDER, _IS_PARAMETER = attrgetter("holder"), attrgetter("is_parameter")
 
@@ -96,13 +97,23 @@ def call_replica(
     Args:
         waking: The recurrent layers that must be in training mode, with no dropout.
     """
-    places = guest.places
-    replacements = [(*place, tensor) for weight, tensor in tensors.items() for place in places[weight]]
-    replica = Replica(guest.tree, flags, replacements)
+    places, tree = guest.places, guest.tree
+    kind, idle = (flags, *tensors), tree.idle_replicas
+    replica: Replica | None = idle.pop(kind, None)
+    if replica is None:
+        replacements = [(*place, tensor) for weight, tensor in tensors.items() for place in places[weight]]
+        replica = Replica(tree, flags, replacements)
+    else:
+        replica.refill([tensor for weight, tensor in tensors.items() for _ in places[weight]])
     for index in waking:
         vars(replica.modules[index]).update(training=True, dropout=0.0)
     outputs = guest.call_on(replica.modules[0], inputs)
     state = {weight: tensor for weight, tensor in tensors.items() if not weight.is_parameter}
+    if not any(tree.links) and replica.is_unchanged() and not replica.is_held_elsewhere():
+        replica.refill(repeat(None))
+        if len(idle) < _MAX_IDLE_REPLICAS:
+            idle[kind] = replica
+        return outputs, state
     writes = [] if call.is_trial else list(replica.writes())
     given = {place: weight for weight in call.values for place in places[weight]} if writes else {}
     for index, table, name, value in writes:
