@@ -20,7 +20,7 @@ from bridges.autodiff.values import Masked, Value, as_value
 from bridges.autodiff.weights import Weight
 from bridges.hosts.constants import check_unchanged
 from bridges.models.model import Model
-from bridges.models.plans import Key, Signature
+from bridges.models.plans import Key, Layout, Signature
 
 
 class Batch(NamedTuple):
@@ -99,6 +99,7 @@ class Forward(Step):
         widens: Whether int32 inputs may stand for int64 ones, which the host lacks.
         regularized: The regularisers that the host has counted already.
         settings: Attributes of an enclosing `Pass` that hold for this one too, such as `frozen`.
+        layout: That of the plan, if the host has just checked that it holds.
         outputs: The structure of the last outputs, and their leaves that are no arrays.
         is_inferred: Whether `outputs` was fixed beforehand, and must hold for every call.
     """
@@ -113,6 +114,7 @@ class Forward(Step):
     widens: bool = False
     regularized: Collection[Hashable] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
+    layout: Layout | None = field(default=None, repr=False)
     outputs: Any = None
     is_inferred: bool = False
     is_trial: bool = field(default=False, repr=False)
@@ -139,7 +141,7 @@ class Forward(Step):
         if self.has_masks:
             args, kwargs = with_masks_attached((args, kwargs))
 
-        layout = self.plan.layout
+        layout = self.layout or self.plan.layout
         chosen = set(compress(layout.params.weights, wanted[first:]))
         settings: dict[str, Any] = {
             **self.settings,

@@ -190,7 +190,7 @@ def test_freezing_goes_both_ways_and_keras_constraints_hold():
     assert [variable.name for variable in net.trainable_weights] == ["kernel"] or BACKEND == "torch"
     step(module, torch.optim.SGD(module.parameters(), 10), X.abs())
     assert_trees_close([kernel, *net.get_weights()], [np.zeros((4, 1)), np.zeros((4, 1)), np.zeros(1)])
-    net.trainable = True
+    net.layers[0].bias.trainable = True
     module(X).sum().backward()
     assert_trees_close(bias.grad, np.full(1, 6.0))
 
@@ -368,6 +368,23 @@ def test_a_pickle_keeps_modes_freezing_and_the_optimizers_parameters(name):
     alone = pickle.loads(pickle.dumps(br.as_torch(nn.Linear(4, 3)).eval()))
     assert_trees_close(alone(X), X @ alone.weight.T + alone.bias)
     assert not alone.training
+
+
+def test_gradients_that_tensorflow_could_share_are_each_their_own():
+    tf = need("tensorflow")
+
+    class Shifts(tf.Module):
+        def __call__(self, x):
+            return x + self.a + self.b + 0 * self.c
+
+    shifts = Shifts()
+    shifts.a, shifts.b, shifts.c = (tf.Variable(tf.zeros((6, 4))) for _ in range(3))
+    module, dy = br.as_torch(shifts), X.clone()
+    for _ in range(2):
+        gradients = torch.autograd.grad(module(X), list(module.parameters()), dy)
+        for gradient in gradients:
+            gradient += 1
+        assert_trees_close([*gradients, dy], [X + 1, X + 1, X * 0 + 1, X])
 
 
 # Threads and speed

@@ -26,6 +26,7 @@ _BY_IDENTITY = {id(native): dtype for native, dtype in NUMPY_DTYPES.items()}
 _STANDARD = frozenset(tf.as_dtype(dtype).as_datatype_enum for dtype in dtypes.STANDARD)
 _ORDINARY = frozenset(tf.as_dtype(dtype).as_datatype_enum for dtype in dtypes.ORDINARY)
 _to_dlpack, _from_dlpack = tf.experimental.dlpack.to_dlpack, tf.experimental.dlpack.from_dlpack
+_export = internals.find(internals.TO_CAPSULE) or _to_dlpack
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 _asarray, _ndarray = np.asarray, np.ndarray
 _backing_device: Callable[[tf.Tensor], str] = internals.quick_getter("backing_device", lambda x: x.device)
@@ -220,7 +221,7 @@ class TensorFlowArrays(Arrays):
         if _dtype_number(x) in _ORDINARY and (self._has_only_cpus or _backing_device(x) == _HOST):
             if _size(x) < 2 or LOAN in x.__dict__:
                 return None
-            capsule = _to_dlpack(x)
+            capsule = _export(x)
             return None if readonly.cells and readonly.is_protected(dlpack.start_of(capsule)) else capsule
         return None
 

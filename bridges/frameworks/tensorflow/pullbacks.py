@@ -59,6 +59,7 @@ class TracedPullback(Pullback):
         history: Sequence[tuple[Gradients, Flags]] = (),
     ) -> None:
         self.trace, self.results, self.repeat, self.history = trace, results, repeat, history
+        self.gave_new = not history
 
     def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
         if self.history:

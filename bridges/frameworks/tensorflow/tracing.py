@@ -33,20 +33,33 @@ def spreading(flags: Sequence[bool]) -> list[int]:
     return [count - 1 if flag else -1 for flag, count in zip(flags, itertools.accumulate(map(int, flags)))]
 
 
+def _unshared(x: Array, no_axes: Array) -> Array:
+    """Return `x` in memory that nothing else holds. `Snapshot` copies it only if something does.
+
+    The sum over no axes costs nothing. Its axes are an argument of the graph, which keeps TensorFlow's
+    optimizer from turning the result into a constant, or from merging it with an equal one.
+    """
+    same = tf.raw_ops.Sum(input=x, axis=no_axes)
+    same.set_shape(x.shape)
+    return tf.raw_ops.Snapshot(input=same)
+
+
 class Backward:
     """The gradients of the `wanted` sources, from those of the outputs that are `given`."""
 
     def __init__(self, pullback: eager.TapePullback, given: Flags, wanted: Flags) -> None:
         self.given = given
 
-        def backward(*cotangents: Array) -> list[Array]:
-            remaining = iter(cotangents)
+        def backward(*arguments: Array) -> list[Array]:
+            remaining = iter(arguments)
             gradients = pullback([next(remaining) if flag else None for flag in given], wanted, True)
             self._spread = spreading(are_present(gradients))
-            return [gradient for gradient in gradients if gradient is not None]
+            return [_unshared(gradient, next(remaining)) for gradient in gradients if gradient is not None]
 
         specs = [tf.TensorSpec(y.shape, y.dtype) for y in itertools.compress(pullback.outputs, given)]
-        self.graph = Graph(backward, specs)
+        with tf.init_scope():
+            self._no_axes = [tf.constant([], tf.int32)] * sum(wanted)
+        self.graph = Graph(backward, specs + [tf.TensorSpec([None], tf.int32)] * sum(wanted))
 
     def connect(self, residuals: Sequence[Array], handles: Mapping[int, int]) -> bool:
         """Find the captures among the forward function's results. Return False if one is missing.
@@ -63,7 +76,7 @@ class Backward:
 
     def __call__(self, cotangents: Gradients, residuals: Sequence[Array]) -> Gradients:
         pool = [*residuals, *self._outside]
-        arguments = list(itertools.compress(cotangents, self.given))
+        arguments = [*itertools.compress(cotangents, self.given), *self._no_axes]
         found = [*self.graph(arguments, list(map(pool.__getitem__, self._places))), None]
         return list(map(found.__getitem__, self._spread))
 

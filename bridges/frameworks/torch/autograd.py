@@ -36,7 +36,7 @@ def call_step(step: Step, tensors: Tensors, arrays: Sequence[Tensor | None] | No
     if torch.is_grad_enabled():
         wanted = tuple([tensor is not None and tensor.requires_grad for tensor in tensors])
         if True in wanted:
-            return _Recorded.apply((step, wanted, arrays), *tensors)  # type: ignore[no-any-return,no-untyped-call]
+            return _record((step, wanted, arrays), *tensors)  # type: ignore[no-any-return,no-untyped-call]
     return _evaluate(step, tensors, arrays, (False,) * len(tensors))[0]
 
 
@@ -95,6 +95,9 @@ class _Recorded(torch.autograd.Function):
             return (None,) * (len(tensors) + 1)
         gradient = Gradient(step, internals.needed_inputs(ctx, tensors), derivative, retain or is_pure())
         return None, *call_step(gradient, (*tensors, *cotangents))
+
+
+_record = internals.bare_apply(_Recorded)
 
 
 class _Pure(torch.autograd.Function):

@@ -131,6 +131,12 @@ def outside_the_graph(function: Callable[..., Any], reason: str) -> Callable[...
     return torch.compiler.disable(function)  # type: ignore[no-any-return]
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` for use outside `torch.func`, without the wrapper that visits each argument."""
+    apply = vars(find("torch._C:_FunctionBase") or object).get("apply")
+    return function.apply if apply is None else apply.__get__(None, function)  # type: ignore[no-any-return]
+
+
 def allow_foreach(cls: type) -> None:
     """Let optimizers choose their fast kernels for a subclass of parameters. Without this they only take longer."""
     known = find("torch.optim.optimizer:_foreach_supported_types")

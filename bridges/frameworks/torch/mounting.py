@@ -4,6 +4,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -18,7 +19,6 @@ from bridges.models.guest import LayerModes
 from bridges.models.model import Model
 from bridges.models.modules import IS_TRAINING
 from bridges.models.shim import Shim
-from bridges.models.tracing.places import Items, Snapshot
 
 
 class Place(NamedTuple):
@@ -94,13 +94,15 @@ class Mounted:
         self._name_layers(host)
         self._switchable = [*self.layers.values(), *self.modules.values()]
         nodes = [host, *self.layers.values()]
-        tables = [
-            [Items(vars(node)[name]) for node in nodes for name in names]
-            for names in ([internals.CHILDREN], internals.WEIGHTS)
-        ]
-        self.were_children_replaced, self.are_tensors_swapped = (
-            Snapshot(each).has_changed for each in tables
-        )
+        self._children = [vars(node)[internals.CHILDREN] for node in nodes]
+        self._known_children = _ids(self._children)
+        self._tables, self._names, self._tensors = list(zip(*self.places.values())) or [(), (), ()]
+
+    def were_children_replaced(self) -> bool:
+        return _ids(self._children) != self._known_children
+
+    def are_tensors_swapped(self) -> bool:
+        return any(map(operator.is_not, map(dict.get, self._tables, self._names), self._tensors))
 
     def is_stale(self) -> bool:
         return any(map(operator.is_not, map(operator.call, self._finders), self._found))
@@ -194,6 +196,10 @@ def _modes_of(stage: _Stage) -> LayerModes:
         return LayerModes(flags[""])
     # The guest runs in training mode if any layer does.
     return LayerModes(True, tuple((path, flags[path]) for path in ([] if flags[""] else [""]) + differing))
+
+
+def _ids(tables: list[dict[str, nn.Module]]) -> list[int]:
+    return list(map(id, chain.from_iterable(map(dict.values, tables))))
 
 
 def _clear(layer: GuestLayer) -> None:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from operator import getitem
+from operator import call, getitem, is_not
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from bridges.frameworks.torch.mounting import Mounted
 from bridges.frameworks.torch.parameters import LinkedTensors
 from bridges.hosts.steps import Arguments, Forward, split_call
 from bridges.models.model import Args, Kwargs, Model
+from bridges.models.plans import Layout
 from bridges.models.shim import Shim
 
 
@@ -53,11 +54,12 @@ class ForeignPart:
         floats = (getattr(torch, w.dtype.name) for w in self.weights.values() if w.dtype.kind not in "biuc")
         own = next(floats, torch.float64 if dtype is torch.float64 else torch.float32)
         self._cast = None if dtype in (None, own) else (dtype, own)
+        self._layout: Layout | None = None
         self.last_pass: Callable[[], object] = type(None)
 
     def is_stale(self) -> bool:
         """Tell whether a torch module in the part has other parameters now."""
-        return any(finder() is not known for finder, known in zip(self._torch_finders, self._torch_weights))
+        return any(map(is_not, map(call, self._torch_finders), self._torch_weights))
 
     def __call__(
         self,
@@ -93,6 +95,8 @@ class ForeignPart:
             or any(mode.training for mode in settings.get("modes", {}).values())
         )
         rest = (*(state or {}).values(), self._key(pure) if trains else None)
+        if state is None:
+            step.layout = self._layout = self._layout or step.plan.layout
         self.last_pass = weakref.ref(step)
         y, penalty, new_state = step.rebuild(
             self._cast_results(call_step(step, (*inputs, *tensors, *rest), (*inputs, *given, *rest)))
