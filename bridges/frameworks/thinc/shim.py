@@ -23,6 +23,7 @@ from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Inputs, Outputs
 from bridges.models.reachable import undoing_writes
 from bridges.models.shim import Shim
+from bridges.training.keepers import hosted_model
 
 
 class ThincWeight(Weight):
@@ -50,7 +51,8 @@ class ThincGuest(Guest):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        if any(node.shims for node in model.walk()):
+        # Our own host has a shim too, but its weights are ordinary parameters.
+        if any(node.shims and not hosted_model(node) for node in model.walk()):
             raise NotAModelError(
                 "this Thinc model wraps another framework's. Wrap that one itself, and chain them"
             )

@@ -181,7 +181,7 @@ def find_parts(owner: object) -> dict[str, object] | None:
             and not internals.has_state_dict_hooks(module)
         )
         if guest := hosted_model(module):
-            parts |= {f"{_clean(name)}.host": HostKeeper(module.state_dict), f"{_clean(name)}.model": guest}
+            parts |= {f"{_clean(name)}.host": HostKeeper(module.refresh), f"{_clean(name)}.model": guest}
         elif module is not owner and len(state_pieces(module)) > 1:  # It is also a Keras layer.
             parts[_clean(name)] = module
     return parts if is_plain else {"": StateDictKeeper(owner), **parts}
