@@ -30,8 +30,8 @@ def test_vmap_scan_and_jacobians_equal_those_of_a_jax_twin():
 
 
 @pytest.mark.parametrize("name", ["torch", "keras-sequential"])
-def test_it_is_pure(name):
-    model = build(name, noisy=True).model
+def test_it_is_pure(name, device):
+    model = build(name, noisy=True, device=device).model
     fn, before = br.as_jax(model), snapshot(model.state())
     first, again, other = (
         jax.jit(fn.train)(fn.params, fn.state, jax.random.key(key), X) for key in (0, 0, 1)

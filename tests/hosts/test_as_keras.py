@@ -18,12 +18,12 @@ on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="this is abou
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["torch", "jax", "keras"])
 @pytest.mark.parametrize("jit_compile", ["auto", True])
-def test_fit_evaluate_and_predict_follow_an_all_keras_twin(kind, jit_compile):
+def test_fit_evaluate_and_predict_follow_an_all_keras_twin(kind, jit_compile, device):
     if jit_compile is True and BACKEND == "torch":
         pytest.skip("torch.compile needs a C++ compiler; test_as_torch covers it")
     stage, native = Twins().dense(kind, 4, 4)[0], Twins().dense("keras", 4, 4)[0].model
     results = []
-    for layer in (br.as_keras(stage), native):
+    for layer in (br.as_keras(stage.to(device)), native):
         x = keras.Input((4,))
         head = keras.layers.Dense(4, kernel_initializer=keras.initializers.Orthogonal(seed=1))
         model = keras.Model(x, head(layer(x)))
@@ -34,9 +34,9 @@ def test_fit_evaluate_and_predict_follow_an_all_keras_twin(kind, jit_compile):
     assert_trees_close(stage(X), native(X))
 
 
-def test_statistics_save_weights_and_an_unbuilt_guest(tmp_path):
+def test_statistics_save_weights_and_an_unbuilt_guest(tmp_path, device):
     def make(seed):
-        guest = build("torch-lazy", noisy=True, call=False)
+        guest = build("torch-lazy", noisy=True, device=device, call=False)
         model = keras.Sequential([keras.Input((4,)), br.as_keras(guest.model)])
         model.compile("sgd", "mse")
         return guest.model, model
@@ -56,8 +56,8 @@ def test_a_penalty_arrives_through_add_loss():
     assert_trees_close(layer.losses, [0.01 * (snapshot(dense.kernel) ** 2).sum()])
 
 
-def test_changes_to_the_guest_are_followed():
-    guest = build("torch")
+def test_changes_to_the_guest_are_followed(device):
+    guest = build("torch", device=device)
     layer = br.as_keras(guest.model)
     model = keras.Sequential([keras.Input((4,)), layer])
     model.predict(X, verbose=0)

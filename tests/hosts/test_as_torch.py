@@ -28,8 +28,8 @@ def mixed():
 
 
 @foreign
-def test_parameters_are_shared_and_not_copied_at_each_step(name):
-    guest = build(name)
+def test_parameters_are_shared_and_not_copied_at_each_step(name, device):
+    guest = build(name, device=device)
     module = br.as_torch(guest.model)
     optimizer = torch.optim.Adam(module.parameters(), fused=True)
     addresses = [p.data_ptr() for p in module.parameters()]

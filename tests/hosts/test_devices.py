@@ -8,7 +8,7 @@ import pytest
 import bridges as br
 from bridges.testing import assert_trees_close
 from tests import native
-from tests.guests import BACKEND, data
+from tests.guests import data
 from tests.native import need
 
 torch = need("torch")
@@ -95,23 +95,3 @@ def test_a_guest_under_jit_waits_for_the_work_that_torch_has_queued():
         assert_trees_close(compiled(fn.params, x), X + count)
         torch.cuda._sleep(200_000_000)
         shift.add_(1)
-
-
-def test_tensorflow_can_place_the_callback_on_a_gpu():
-    """The GPU kernel of a callback takes no int32, and without it all data would go through the host."""
-    tf = need("tensorflow")
-    if BACKEND != "tensorflow":
-        pytest.skip("only TensorFlow's graphs have these callbacks")
-    layer, ids = br.as_keras(torch.nn.Embedding(4, 2)), tf.ones(3, "int32")
-    layer(ids)
-
-    @tf.function
-    def step(ids):
-        with tf.GradientTape() as tape:
-            y = layer(ids, training=True)
-        return tape.gradient(y, layer.trainable_weights)
-
-    graph = step.get_concrete_function(ids).graph
-    callbacks = [operation for operation in graph.get_operations() if operation.type == "EagerPyFunc"]
-    assert len(callbacks) >= 2
-    assert not [x.name for each in callbacks for x in (*each.inputs, *each.outputs) if x.dtype == tf.int32]

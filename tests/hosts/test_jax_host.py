@@ -93,8 +93,8 @@ def test_python_numbers_and_unused_arguments():
     assert jax.jvp(lambda unused: fn({}, X, unused), (X,), (X,))[1][0].sum() == 0
 
 
-def test_dropout_under_vmap_follows_each_examples_key():
-    fn, keys = br.as_jax(nn.Sequential(nn.Linear(4, 8), nn.Dropout())), jax.random.split(KEY, 3)
+def test_dropout_under_vmap_follows_each_examples_key(device):
+    fn, keys = br.as_jax(nn.Sequential(nn.Linear(4, 8), nn.Dropout()).to(device)), jax.random.split(KEY, 3)
 
     def gradient(key):
         return jax.value_and_grad(lambda p: fn.train(p, {}, key, X)[0].sum())(fn.params)
@@ -207,8 +207,8 @@ def test_errors_reach_the_caller():
         in_torch(check)({}, need("scipy.sparse").csr_array(X))
 
 
-def test_what_a_hook_keeps_outlives_the_program():
-    module, kept = nn.Linear(4, 2), []
+def test_what_a_hook_keeps_outlives_the_program(device):
+    module, kept = nn.Linear(4, 2).to(device), []
     fn = br.as_jax(module)
     compiled = jax.jit(lambda x: fn({}, 2 * x)).lower(X).compile()
     module.register_forward_hook(lambda _, inputs, y: kept.append(inputs[0]))
@@ -220,8 +220,8 @@ def test_what_a_hook_keeps_outlives_the_program():
 
 
 @pytest.mark.parametrize("name", ["flax-nnx", "equinox"])
-def test_a_jax_guest_needs_no_callback(name):
-    fn = br.as_jax(build(name, noisy=True).model)
+def test_a_jax_guest_needs_no_callback(name, device):
+    fn = br.as_jax(build(name, noisy=True, device=device).model)
     arguments = fn.params, fn.state, KEY, X
     assert not has_callback(fn.train, *arguments)
     first, again, other = (jax.jit(fn.train)(*arguments[:2], jax.random.key(n), X) for n in (0, 0, 1))
@@ -258,8 +258,8 @@ def test_a_hosted_model_inside_a_jax_guest():
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "torch-script", "tf-module"])
-def test_threads_with_other_parameters_disturb_nobody(name):
-    model = build(name).model
+def test_threads_with_other_parameters_disturb_nobody(name, device):
+    model = build(name, device=device).model
     fn, before, own = br.as_jax(model), snapshot(model.parameters()), model(X)
     gradient = jax.value_and_grad(lambda p: fn(p, X).sum())
     scaled = [jax.tree.map(lambda p, scale=scale: scale * p, fn.params) for scale in (0, 2, -1)]

@@ -1,5 +1,6 @@
 """A hosted model equals its JAX twin under JAX's transformations, and in the libraries that are built on them."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -19,10 +20,15 @@ def twin(params, x):
     return jnp.tanh(x @ params["0.weight"].T + params["0.bias"])
 
 
-@pytest.fixture(scope="module")
-def fn():
+@pytest.fixture
+def fn(device):
+    return hosted_on(device)
+
+
+@functools.cache
+def hosted_on(device):
     torch.manual_seed(0)
-    return br.as_jax(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh()))
+    return br.as_jax(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh()).to(device))
 
 
 def mesh(kind="Auto"):
@@ -92,6 +98,7 @@ def assert_same(transform, fn, x=X, **tolerances):
 @pytest.mark.parametrize("outer", TRANSFORMATIONS, ids=lambda outer: outer.__name__)
 def test_every_pairing(outer, fn):
     inners = [inner for first, inner in PAIRS if first is outer]
+    inners = [inner for inner in inners if inner is not shard_map or jax.device_count() > 1]
     # One program for all of them saves most of the time that compiling takes.
     assert_same(lambda f: jax.jit(lambda *args: [outer(inner(f))(*args) for inner in inners]), fn, atol=1e-5)
 

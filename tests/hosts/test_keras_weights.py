@@ -38,8 +38,8 @@ def fit(model, **options):
     model.fit(X, TARGET, batch_size=4, shuffle=False, verbose=0, **options)
 
 
-def test_keras_trains_on_from_an_edited_row():
-    table, rows = nn.Embedding(1000, 4), np.array([5, 6], "int32")
+def test_keras_trains_on_from_an_edited_row(device):
+    table, rows = nn.Embedding(1000, 4).to(device), np.array([5, 6], "int32")
     model = keras.Sequential([keras.Input((), dtype="int32"), br.as_keras(table)])
     model.compile(keras.optimizers.SGD(1.0), "mse")
     model.fit(rows, TARGET[:2], verbose=0)

@@ -278,8 +278,8 @@ def write_a_vector(module, values):
 
 
 @foreign
-def test_every_write_of_the_hosts_reaches_the_guest_at_once(name):
-    guest = build(name).model
+def test_every_write_of_the_hosts_reaches_the_guest_at_once(name, device):
+    guest = build(name, device=device).model
     module, second = br.as_torch(guest), br.as_torch(guest)
     optimizer = torch.optim.SGD(module.parameters(), 0.1)
     for write in (
@@ -299,8 +299,8 @@ def test_every_write_of_the_hosts_reaches_the_guest_at_once(name):
 
 
 @foreign
-def test_every_write_of_the_guests_reaches_the_host(name):
-    guest, other = build(name).model, build(name, seed=1).model
+def test_every_write_of_the_guests_reaches_the_host(name, device):
+    guest, other = build(name, device=device).model, build(name, seed=1).model
     module, file = br.as_torch(guest), io.BytesIO()
     y = module(X).detach()
     with guest.use_params(other.parameters()):
@@ -391,8 +391,8 @@ def test_gradients_that_tensorflow_could_share_are_each_their_own():
 
 
 @pytest.mark.parametrize("name", GUESTS)
-def test_threads_get_their_own_outputs_and_gradients(name):
-    guest = build(name)
+def test_threads_get_their_own_outputs_and_gradients(name, device):
+    guest = build(name, device=device)
     module, batches = br.as_torch(guest.model), [X * scale / 4 for scale in range(1, 9)]
 
     def work(x):
