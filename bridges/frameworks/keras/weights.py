@@ -1,6 +1,6 @@
 """Keras 3's variables, as weights of the backend."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -9,6 +9,7 @@ from bridges.arrays.registry import framework_named
 from bridges.autodiff.weights import Weight
 from bridges.frameworks.keras import internals
 from bridges.frameworks.keras.arrays import ARRAYS
+from bridges.training.keepers import hosted_model
 
 
 def is_part(node: Any) -> bool:
@@ -32,7 +33,11 @@ def find_weights(found: Mapping[str, Any]) -> dict[str, Weight]:
     listed = (v for layer in layers if type(layer).weights is not keras.Layer.weights for v in layer.weights)
     backend = framework_named(keras.backend.backend()).load("weights")
     weights = {}
-    for path, variable in [*found.items(), *((f"listed_weights.{i}", v) for i, v in enumerate(listed))]:
+    for path, variable in [
+        *found.items(),
+        *_hosted_variables(found),
+        *((f"listed_weights.{i}", v) for i, v in enumerate(listed)),
+    ]:
         if isinstance(variable, ARRAYS.types) and not isinstance(variable, keras.KerasTensor):
             weight = weights[path] = backend.weight_for_variable(variable)
             weight.is_parameter = id(variable) in parameters or variable.trainable
@@ -40,6 +45,17 @@ def find_weights(found: Mapping[str, Any]) -> dict[str, Weight]:
             weight.is_saved = id(variable) not in metrics
             weight.switch = variable
     return weights
+
+
+def _hosted_variables(found: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Name the variables of `as_keras` layers after their guests' weights, as checkpoints have them."""
+    for path, layer in found.items():
+        if isinstance(layer, keras.Layer) and (guest := hosted_model(layer)):
+            named = guest.weights().items()
+            names = {id(key): name for name, weight in named for key in (weight, weight.switch)}
+            for variable in layer.weights:
+                if name := names.get(id(getattr(variable, "weight", variable))):
+                    yield f"{path}.mirrors.{name}".lstrip("."), variable
 
 
 def global_settings() -> Hashable:
