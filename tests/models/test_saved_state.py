@@ -224,8 +224,8 @@ def test_the_guests_of_torch_and_keras_hosts():
     first, second = (keras.Sequential([keras.Input((4,)), br.as_keras(guest)]) for guest in guests)
     assert_trees_close(transfer(first, second)(data(2, 4)), first(data(2, 4)))
     assert_trees_close(guests[1].state_dict(), guests[0].state_dict())
-    if BACKEND != "torch":  # Files of version 1 have these names.
-        assert list(br.wrap(first).parameters()) == ["0.mirrors.weight", "0.mirrors.bias"]
+    # Files of version 1 have these names.
+    assert list(br.wrap(first).parameters()) == ["0.mirrors.weight", "0.mirrors.bias"]
 
 
 def test_tensorflows_tables_and_text():
