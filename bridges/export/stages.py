@@ -63,6 +63,8 @@ class StageGraph:
         try:
             with warnings.catch_warnings(action="ignore"):  # They speak of options that users cannot reach.
                 self.model, self.doubtful = self._exporter.to_onnx(self._cut_open, self.arguments)
+        except ExportError:
+            raise
         except Exception as error:
             cause = error.__cause__ or error
             raise ExportError(
@@ -146,7 +148,9 @@ class StageGraph:
             if call is None or call.model is not model:
                 raise self._hosted_in_control_flow()
             if _has_symbolic(weights):
-                raise ExportError(f"it computes the weights of {model.name}, which must be constants")
+                raise ExportError(
+                    f"stage {self.label} computes the weights of {model.name}. Compute them beforehand, and pass them to it as they are"
+                )
             leaves = trees.flatten(Inputs(args, kwargs))[0]
             taken.extend(leaves[position] for position in call.recordings[-1].input_positions)
             return _result(call.recordings[-1], returned)

@@ -52,13 +52,38 @@ def test_a_module_with_guests_inside_is_left_as_it_was(path):
     assert_serves(path, {"x": data(7, 4)}, output=model(torch.tensor(data(7, 4))))
 
 
-def test_a_guest_inside_a_compiled_function_is_refused(path):
-    tf, guest = need("tensorflow"), br.as_keras(br.wrap(lambda x: x + 1, framework="jax"))
-    if need("keras").backend.backend() != "tensorflow":
-        pytest.skip("the compiled function is TensorFlow's")
-    inner = tf.function(lambda x: guest(x))
-    with pytest.raises(br.ExportError, match="stage outer "):
-        br.export(in_tensorflow(lambda x: inner(x), name="outer"), path, data(2, 4))
+def test_a_jax_function_exports_its_guest_with_the_parameters_that_it_passes(path):
+    jax, tf = need("jax"), need("tensorflow")
+
+    class Scaling(tf.Module):
+        def __call__(self, x):
+            return self.scale * x
+
+    module = Scaling()
+    module.scale = tf.Variable(data(2))
+    guest = br.as_jax(module)
+
+    def function(params, x):
+        return guest(params, x.reshape(2 * x.shape[0], 2)).reshape(x.shape) + x
+
+    doubled = jax.tree.map(lambda array: 2 * array, guest.params)
+    br.export(br.wrap(function, framework="jax", params=doubled), path, data(2, 4))
+    x = data(7, 4)
+    assert_serves(path, {"x": x}, output=2 * np.tile(data(2), 2) * x + x)
+    np.testing.assert_array_equal(module.scale, data(2))
+    with pytest.raises(br.ExportError, match="stage function calls a hosted model inside"):
+        br.export(br.wrap(jax.jit(function), framework="jax", params=doubled), path, x)
+
+
+def test_keras_masks_enter_and_leave_a_guest(path):
+    keras = need("keras")
+    ids = keras.Input((None,), dtype="int32")
+    steps = br.as_keras(in_tensorflow(lambda x: x + 1))(keras.layers.Embedding(9, 4, mask_zero=True)(ids))
+    model = keras.Model(ids, keras.layers.GlobalAveragePooling1D()(steps))
+    x = np.array([[1, 2, 3], [4, 0, 0], [5, 6, 0]], "int32")
+    br.export(model, path, br.OpenAxes(x[:1, :2], "batch", "tokens"))
+    table = model.get_weights()[0]
+    assert_serves(path, {"inputs": x}, output=np.stack([table[row[row > 0]].mean(0) + 1 for row in x]))
 
 
 def test_the_gaps_of_jax2onnx_are_mended_and_jax_is_left_as_it_was(path):
