@@ -104,7 +104,7 @@ def _keeping_len_open() -> Iterator[None]:
     def length(x: Any) -> int:
         return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else plain(x)
 
-    builtins.len = length  # type: ignore[assignment]
+    builtins.len = length
     try:
         yield
     finally:
