@@ -27,6 +27,7 @@ def test_breaks_the_context():
 def test_after(): assert "BROKEN" not in os.environ
 def test_fails(): assert 1 + 1 == 3
 def test_lacks_a_framework(): pytest.skip("cupy is not installed")
+@pytest.mark.timeout(5)
 def test_times(record_property): record_property("timing", ("a step", "native", 0.95, 0.5))
 """
 
@@ -56,7 +57,9 @@ def test_a_dry_run_reports_its_timings(tmp_path):
 
 def start(folder, source, test_seconds):
     (folder / "test_fake.py").write_text(source)
-    return PytestRun(folder / "journal", [str(folder), f"--rootdir={folder}"], 1, test_seconds, {})
+    return PytestRun(
+        folder / "journal", [str(folder), f"--rootdir={folder}", "--strict-markers"], 1, test_seconds, {}
+    )
 
 
 def outcomes(entries):

@@ -43,6 +43,10 @@ def _entry(report: pytest.TestReport | pytest.CollectReport) -> Entry:
     return Entry(report.nodeid, report.outcome, report.longreprtext, timing)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "timeout: belongs to pytest-timeout, whose work this plug-in does")
+
+
 def pytest_collectreport(report):
     if not report.passed:
         _write(_entry(report))
