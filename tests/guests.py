@@ -110,7 +110,7 @@ def scripted(torch, module):
 
 def exported(torch, module):
     batch = {0: torch.export.Dim("batch")}
-    return torch.export.export(module, (torch.ones(6, 4),), dynamic_shapes=(batch,)).module()
+    return torch.export.export(module, (torch.ones(6, 4),), dynamic_shapes=(batch,), strict=False).module()
 
 
 def lazy(torch, module):
@@ -218,7 +218,7 @@ def flax_nnx(noisy):
 
     def reference(guest, x, dy):
         graph, params, rest = nnx.split(model, nnx.Param, ...)
-        return jax_gradients(lambda params, x: nnx.merge(graph, params, rest, copy=True)(x), params, x, dy)
+        return jax_gradients(lambda params, x: nnx.clone(nnx.merge(graph, params, rest))(x), params, x, dy)
 
     return Guest(model, reference)
 

@@ -13,6 +13,7 @@ import ml_dtypes  # noqa: F401 (gives NumPy the names bfloat16 and float8_*)
 import numpy as np
 import psutil
 import pytest
+from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 ON_HOST = ["numpy", "torch", "tensorflow", "jax", "paddle"]
@@ -26,6 +27,23 @@ def need(module):
     if is_optional and importlib.util.find_spec(module.partition(".")[0]) is None:
         pytest.skip(f"{module} is not installed", allow_module_level=True)
     return importlib.import_module(module)
+
+
+def need_release(module, release, feature):
+    """Skip the test on a release of a framework that itself lacks the feature."""
+    if Version(need(module).__version__).release < Version(release).release:
+        pytest.skip(f"{module} has {feature} only since {release}")
+
+
+def need_use_counts():
+    """Without them we cannot know that a torch tensor's memory is unshared, and make a copy to be safe."""
+    if not hasattr(need("torch")._C, "_storage_Use_Count"):
+        need_release("torch", "2.7", "a count of a storage's users in its builds for the CPU")
+
+
+def with_x64():
+    jax = need("jax")
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64()
 
 
 def pairs():

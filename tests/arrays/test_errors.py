@@ -11,7 +11,7 @@ torch = need("torch")
 def sharded():
     jax = need("jax")
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "d")
-    return jax.device_put(np.ones(4), jax.sharding.NamedSharding(mesh, jax.P("d")))
+    return jax.device_put(np.ones(4), jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("d")))
 
 
 def deleted():

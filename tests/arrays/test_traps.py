@@ -69,7 +69,7 @@ def test_jax_narrowing_is_a_copy_that_keeps_infinities():
 
 def test_jax_with_x64_shares_wide_types():
     x = native.make("numpy", [2**40 + 5, 1])
-    with need("jax").enable_x64():
+    with native.with_x64():
         y = br.to_jax(x, copy=False)
         assert y.tolist() == [2**40 + 5, 1]
 
@@ -128,6 +128,8 @@ def test_numpy_views_of_immutable_arrays_are_read_only(source, dtype):
 
 def test_channels_last_and_transposed_arrays_go_on_from_jax():
     x = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    np.testing.assert_array_equal(br.to_jax(x), x.numpy())
+    native.need_release("jax", "0.8", "a correct import of transposed memory")
     shared = br.to_jax(x, copy=False)
     for target in ON_HOST:
         np.testing.assert_array_equal(native.read(native.compute(br.convert(shared, target))), x.numpy())
@@ -198,7 +200,7 @@ def test_an_axis_of_length_one_may_have_any_stride(target):
 def test_non_public_shortcuts_are_still_there():
     """If this fails, the product still works, but by the slower public route."""
     from bridges.frameworks.jax import internals as jax_internals
-    from bridges.frameworks.torch.internals import _run_backward, fused_adam, is_exclusive
+    from bridges.frameworks.torch.internals import _run_backward, fused_adam
 
     assert jax_internals.host_capsule_functions()[0] is not jax_internals.public_import
     assert hasattr(need("tensorflow").ones(2), "_num_elements")
@@ -212,14 +214,20 @@ def test_non_public_shortcuts_are_still_there():
     assert hasattr(need("tensorflow").ones(2), "_numpy_internal")
     assert all(fused_adam.values())
     assert _run_backward
-    x = torch.ones(3)
-    assert is_exclusive(x)
-    assert not is_exclusive(x[:1])
-    assert not is_exclusive(torch.from_numpy(np.ones(3)))
     through = jax_internals.public_import(
         jax_internals.public_export(native.make("jax", np.ones(3, "float32")))
     )
     assert through.tolist() == [1, 1, 1]
+
+
+def test_torch_still_tells_who_holds_a_tensors_memory():
+    from bridges.frameworks.torch.internals import is_exclusive
+
+    x = torch.ones(3)
+    assert not is_exclusive(x[:1])
+    assert not is_exclusive(torch.from_numpy(np.ones(3)))
+    native.need_use_counts()
+    assert is_exclusive(x)
 
 
 @pytest.mark.parametrize("copy", [None, True])

@@ -7,7 +7,7 @@ import bridges as br
 from bridges.testing import assert_trees_close
 from tests import native
 from tests.guests import data
-from tests.native import need
+from tests.native import need, need_use_counts
 
 A, B = data(2, 3), data(2, 3, seed=1)
 IDS = np.array([1, 0], "int32")
@@ -134,6 +134,7 @@ def test_a_stage_that_works_in_place_cannot_harm_the_one_before(framework):
 
 
 def test_only_the_copies_that_safety_needs_are_made():
+    need_use_counts()
     torch = need("torch")
     module = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 3))
 

@@ -16,7 +16,7 @@ import pytest
 import bridges as br
 from bridges.testing import assert_trees_close
 from tests.guests import GUESTS, NOISY, build, data, snapshot
-from tests.native import need
+from tests.native import need, need_use_counts
 
 torch = need("torch")
 nn = torch.nn
@@ -281,14 +281,14 @@ def python_calls(work):
 
 
 def test_a_warm_call_does_little_in_python():
-    model = br.wrap(nn.Linear(4, 3))
-    assert python_calls(lambda: model.forward(X)[1](DY)) < 60
-
     def step(depth):
         model = br.wrap(nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))))
         return python_calls(lambda: model.forward(X)[1](X))
 
     assert step(20) == step(2)
+    need_use_counts()
+    model = br.wrap(nn.Linear(4, 3))
+    assert python_calls(lambda: model.forward(X)[1](DY)) < 60
 
 
 @pytest.mark.parametrize("name", ["torch", "keras-sequential", "flax-nnx", "paddle", "thinc"])

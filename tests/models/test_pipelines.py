@@ -108,6 +108,7 @@ def test_frozen_stages_at_the_front_do_no_backward_work():
 
 
 def test_data_goes_straight_from_one_framework_to_the_next(device):
+    native.need_use_counts()
     twins = Twins(device)
     pipeline = br.chain(
         twins.dense("torch", 4, 4)[0], twins.dense("jax", 4, 4)[0], twins.dense("torch", 4, 4)[0]

@@ -6,7 +6,7 @@ import pytest
 import bridges as br
 from bridges.testing import assert_trees_close
 from tests.guests import data
-from tests.native import need
+from tests.native import need, need_release
 
 torch, tf, jax = need("torch"), need("tensorflow"), need("jax")
 pd, scipy_sparse = need("pandas"), need("scipy.sparse")
@@ -123,6 +123,8 @@ def test_gradients_pass_through_ragged_arguments_and_outputs(source, framework):
             return x.with_data(x.data @ w)
         return x @ w if source == "torch" else x.with_values(x.values @ w)
 
+    if source == framework == "torch":
+        need_release("torch", "2.7", "the gradient of a jagged tensor's product")
     model, x, dy = linear(framework, multiply), data(3, 6), data(3, 2)
     given = ragged_of(source, x)
     y, backward = model.forward(given)

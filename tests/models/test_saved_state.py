@@ -141,7 +141,7 @@ def test_what_adapt_has_found(library, kind):
     first.adapt(x)
     expected = first(x)
     if not second.built:
-        second.build(x.shape)
+        second.build_from_config({"input_shape": x.shape})
     assert_trees_close(transfer(first, second)(x), expected, rtol=0, atol=0)
 
 
@@ -284,4 +284,4 @@ def test_an_nnx_variable_that_holds_no_array():
     nnx = need("flax.nnx")
     first, second = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (1, 2))
     first.seen, second.seen = nnx.Variable(5), nnx.Variable(0)
-    assert transfer(first, second).seen.get_value() == 5
+    assert transfer(first, second).seen + 0 == 5

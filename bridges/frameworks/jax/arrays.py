@@ -21,7 +21,13 @@ from bridges.arrays.memory import ALIGNMENT, HostArray, is_shareable
 from bridges.arrays.origins import share_second_hand
 from bridges.arrays.parts import Parts, SparseParts
 from bridges.clashes import release
-from bridges.frameworks.jax.internals import SHARDING, has_started, host_capsule_functions, import_on_gpu
+from bridges.frameworks.jax.internals import (
+    SHARDING,
+    has_started,
+    host_capsule_functions,
+    import_on_gpu,
+    nnx_value,
+)
 
 _ORDINARY, _STANDARD = dtypes.ORDINARY, dtypes.STANDARD
 _asarray, _ndarray = np.asarray, np.ndarray
@@ -109,7 +115,7 @@ class JaxArrays(Arrays):
     def _read(self, x: Any) -> Array:
         is_variable = _is_nnx_variable(type(x))
         if is_variable:
-            x = jnp.asarray(x.get_value() if hasattr(type(x), "get_value") else x.value)
+            x = jnp.asarray(nnx_value(x))
         if isinstance(x, jax.core.Tracer):
             raise self.refuse(
                 "a tracer", "To use another framework under jit, grad or vmap, see bridges.as_jax"

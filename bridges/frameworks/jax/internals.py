@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -67,6 +68,18 @@ def has_value_in(variable: object, name: str) -> bool:
     Reading it there needs no Python call, where the public way needs several for each weight at each call.
     """
     return isinstance(getattr(variable, name, None), jax.Array)
+
+
+def nnx_value(variable: Any) -> Any:
+    """Return what an NNX variable holds. Newer releases of Flax have methods in place of `value`."""
+    return variable.get_value() if hasattr(type(variable), "get_value") else variable.value
+
+
+def set_nnx_value(variable: Any, value: object) -> None:
+    if hasattr(type(variable), "set_value"):
+        variable.set_value(value)
+    else:
+        variable.value = value
 
 
 KERAS_VALUE, NNX_VALUE, NNX_METADATA = "_value", "_raw_value", "_var_metadata"

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from bridges.frameworks.jax.internals import nnx_value, set_nnx_value
 from bridges.training.entries import Entry
 from bridges.training.keepers import Keeper
 
@@ -15,11 +16,11 @@ class VariableKeeper(Keeper):
         self.variable = variable
 
     def collect(self) -> object:
-        return [self.variable.get_value()]
+        return [nnx_value(self.variable)]
 
     def restore(self, state: Any, misfits: Mapping[str, Entry]) -> None:
         if state is not None:
-            self.variable.set_value(state[0])
+            set_nnx_value(self.variable, state[0])
 
 
 def find_parts(owner: object) -> dict[str, object] | None:
@@ -29,5 +30,5 @@ def find_parts(owner: object) -> dict[str, object] | None:
     return {
         ".".join(map(str, path)): VariableKeeper(node)
         for path, node in nnx.iter_graph(owner)
-        if isinstance(node, nnx.Variable) and not isinstance(node.get_value(), jax.Array)
+        if isinstance(node, nnx.Variable) and not isinstance(nnx_value(node), jax.Array)
     }

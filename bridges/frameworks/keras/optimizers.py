@@ -60,11 +60,13 @@ def _apply(optimizer: Any, variables: list[Any], gradients: list[Array]) -> None
     if is_dynamic and keras.backend.backend() == "jax":
         # There its `apply` leaks tracers. For unscaled gradients, all that it does is to skip an overflow.
         if optimizer.check_finite(gradients):
-            optimizer.inner_optimizer.apply(gradients, variables)
+            _apply(optimizer.inner_optimizer, variables, gradients)
         return
     # An optimizer with loss scaling divides what it is given, and our gradients come unscaled.
     if is_dynamic or optimizer.loss_scale_factor is not None:
         scale = optimizer.scale_loss(keras.ops.ones((), "float32"))
+        if is_dynamic:  # Older releases leave the inner optimizer's own scaling on.
+            scale = optimizer.inner_optimizer.scale_loss(scale)
         gradients = [
             gradient if variable.overwrite_with_gradient else keras.ops.multiply(gradient, scale)
             for gradient, variable in zip(gradients, variables)

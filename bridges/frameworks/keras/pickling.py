@@ -39,6 +39,8 @@ class KerasPacking(Packing):
 
 def _has_config(layer: object) -> bool:
     """Tell whether the layer's class says how to make it again. Keras only guesses that for other classes."""
+    if getattr(getattr(layer, "activation", None), "__name__", None) == "<lambda>":
+        return False  # Keras 3.8 writes a config for this that it cannot read.
     return type(layer).__module__.startswith("keras.") or "get_config" in vars(type(layer))
 
 

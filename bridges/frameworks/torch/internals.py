@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from bridges.frameworks.nonpublic import find, require
 
@@ -27,6 +28,16 @@ def is_exclusive(x: torch.Tensor) -> bool:
     return bool(storage.resizable() and storage.nbytes() >= x.nbytes)
 
 
+def _owning_edge(y: torch.Tensor) -> GradientEdge:
+    """Go through a view, whose node owns that of a custom function. An edge to that one alone would dangle."""
+    if isinstance(y.grad_fn, torch.autograd.function.BackwardCFunction):
+        with torch.enable_grad():
+            y = y.view_as(y) if y.layout == torch.strided else y.clone()
+    return get_gradient_edge(y)
+
+
+# In older releases an edge does not keep its graph alive.
+gradient_edge = get_gradient_edge if "ownership_token" in GradientEdge._fields else _owning_edge
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _STORAGE, _STORAGE_ADDRESS = torch.Tensor.untyped_storage, attrgetter("_cdata")
 
@@ -39,15 +50,15 @@ def backward(
         # torch has one thread for each GPU, and an outer backward pass may be blocking it.
         with torch.autograd.set_multithreading_enabled(False):
             return backward(edges, cotangents, leaves, retain)
-    if _run_backward is None or _use_count is None:
+    if _run_backward is None:
         torch.autograd.backward(edges, cotangents, retain, inputs=leaves or None)
         return True
     storages = list(map(_STORAGE, cotangents))
     addresses = list(map(_STORAGE_ADDRESS, storages))
-    uses = sum(map(_use_count, addresses))
+    uses = _use_count and sum(map(_use_count, addresses))
     # The public function spends three times as long as the engine on checks that the tape has made.
     _run_backward(tuple(edges), tuple(cotangents), retain, False, tuple(leaves), True, True)
-    return bool(sum(map(_use_count, addresses)) > uses)
+    return _use_count is None or bool(sum(map(_use_count, addresses)) > uses)
 
 
 def _public_raw_stream(index: int) -> int:

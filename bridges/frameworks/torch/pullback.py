@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from bridges.autodiff.tape import Gradients, Pullback
 from bridges.autodiff.weights import stale_pass
@@ -64,7 +64,7 @@ class TorchPullback(Pullback):
         self.edges: list[GradientEdge | None] = []
         for y in outputs:
             self.edges.append(
-                get_gradient_edge(y) if isinstance(y, torch.Tensor) and y.requires_grad else None
+                internals.gradient_edge(y) if isinstance(y, torch.Tensor) and y.requires_grad else None
             )
         self.leaves, self.input_count, self.watched = leaves, input_count, watched
         self.is_stock, self.reaches_further = is_stock, reaches_further
