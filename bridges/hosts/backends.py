@@ -52,6 +52,9 @@ class Backend(Protocol):
     def are_traced(self, arrays: Sequence[Array]) -> bool:
         """Tell whether a call on these arrays is being recorded, and computes nothing now."""
 
+    def check_callback(self, model: Model) -> None:
+        """Raise if the model cannot run behind a callback in the scopes that are open."""
+
     def make_step(
         self, model: Model, args: Args, kwargs: Kwargs, *names: Any, **options: Any
     ) -> tuple[Forward, list[Array]]:

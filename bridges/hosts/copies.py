@@ -59,7 +59,7 @@ class Copier:
             if ours is None or theirs is None or ours.shape != theirs.shape:
                 changed.append(weight)
                 continue
-            bits = _BITS.get(ours.itemsize, ours.dtype)
+            bits = _BITS.get(ours.itemsize) or ours.dtype
             if _any(ours.view(bits) != theirs.astype(ours.dtype, copy=False).view(bits), None):
                 changed.append(weight)
         return changed

@@ -30,9 +30,8 @@ def hand_over(
             if cls not in routes:
                 routes[cls] = _route(result, host, is_shared, is_kept)
             array = result if cls is type(like) and not is_kept else routes[cls](result)
-            if array is not None and (
-                like is None or (array.dtype, array.device) == (like.dtype, like.device)
-            ):
+            is_like = array is not None and type(like) is not str
+            if is_like and (like is None or (array.dtype, array.device) == (like.dtype, like.device)):
                 results[index] = array
                 continue
             source = arrays_of(result)

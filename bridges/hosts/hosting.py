@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 _Hosted_co = TypeVar("_Hosted_co", covariant=True)
+_Result = TypeVar("_Result")
 
 
 class Host(Protocol[_Hosted_co]):
@@ -29,7 +30,7 @@ class Host(Protocol[_Hosted_co]):
         """Return the model as one of the framework's own modules, layers or functions."""
 
 
-def in_another_thread(function: Callable[..., Any], *args: Any) -> Any:
+def in_another_thread(function: Callable[..., _Result], *args: Any) -> _Result:
     """Traces, tapes and Keras's call context belong to a thread. In another, the guest is free of the host's."""
     from concurrent.futures import ThreadPoolExecutor  # slow to import
 
@@ -62,7 +63,7 @@ def as_keras(model: Any, *, output_shapes: Any = None, **layer_options: Any) -> 
         layer_options: Those of any layer, such as `name`, `dtype` and `trainable`.
     """
     host: KerasHost = (
-        framework_named("keras").load("host").KerasHost(wrap(model), output_shapes, **layer_options)
+        framework_named("keras").load("host").host_for(wrap(model), output_shapes, **layer_options)
     )
     return host
 

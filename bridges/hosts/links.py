@@ -174,6 +174,7 @@ class _Group:
                 alive = map(is_not, map(call, memory.earlier_loans), repeat(None))
                 memory.earlier_loans = [*compress(memory.earlier_loans, alive), weakref.ref(old)]
         if not is_in_place:
+            arrays = self.read()  # A weight that mirrors another keeps a copy, and not the loan.
             self._note_places(arrays)
         if found != expected:  # The guest had moved, and the exchange has taken its new values away.
             uninterrupted(self._take_over, previous, found, expected, lost)

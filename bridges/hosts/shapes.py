@@ -100,7 +100,7 @@ def _declared(step: Forward, inputs: Sequence[Spec], output_shapes: Any) -> list
     batch = inputs[0].shape[0] if inputs and inputs[0].shape else None
     specs: list[Spec | None] = []
 
-    def read(node: Any) -> None:
+    def read(node: Any) -> Any:
         shape = getattr(node, "shape", node)
         if node is not shape or (
             isinstance(node, tuple | list) and all(n is None or type(n) is int for n in node)
@@ -113,7 +113,7 @@ def _declared(step: Forward, inputs: Sequence[Spec], output_shapes: Any) -> list
                 "output_shapes takes shapes, or objects with a shape and a dtype, in the structure of the "
                 f"outputs, or a function from the inputs' shapes to those. It cannot read {node!r}"
             )
-        return trees.rebuild(node, list(map(read, below.values())))  # type: ignore[no-any-return]
+        return trees.rebuild(node, list(map(read, below.values())))
 
     others, outputs = trees.flatten(read(output_shapes))
     step.outputs = outputs, others

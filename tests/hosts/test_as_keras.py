@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import bridges as br
+from bridges.frameworks import nonpublic
+from bridges.frameworks.keras import internals
 from bridges.testing import assert_trees_close
 from tests.guests import BACKEND, build, data, snapshot
 from tests.native import need
@@ -216,3 +218,36 @@ def test_a_tape_outside_a_graph_gets_every_gradient():
         gradients = tape.gradient(y, [x, *layer.trainable_weights])
         results.append(sorted(gradients, key=lambda gradient: tuple(gradient.shape)))
     assert_trees_close(*results)
+
+
+@on_tensorflow
+def test_a_strategy_with_two_replicas_is_refused_at_once():
+    strategy = need("tensorflow").distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope(), pytest.raises(br.UnsupportedOperationError, match="DistributedDataParallel"):
+        br.as_keras(need("torch").nn.Linear(4, 4))
+
+
+def test_a_layer_that_initialises_itself_sees_real_data_first():
+    torch = need("torch")
+
+    class Centre(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.is_set = torch.nn.Parameter(torch.zeros(4)), False
+
+        def forward(self, x):
+            if not self.is_set:
+                self.shift.data.copy_(-x.mean(0))
+                self.is_set = True
+            return x + self.shift
+
+    model = keras.Sequential([keras.Input((4,)), br.as_keras(Centre())])
+    assert_trees_close((model(X), model.get_weights()), (X - X.mean(0), [-X.mean(0)]))
+
+
+def test_the_non_public_parts_of_keras_that_the_layer_uses_are_there():
+    assert all(map(nonpublic.find, (internals.STATELESS_SCOPE, internals.SAFE_MODE, internals.OUTPUT_SPEC)))
+    layer = keras.layers.Identity()
+    assert all(hasattr(layer, name) for name in ("_convert_input_args", "_allow_non_tensor_positional_args"))
+    assert hasattr(layer, "_set_mask_metadata")
+    assert hasattr(layer, "_track_variables") == (BACKEND == "torch")

@@ -20,6 +20,7 @@ keras, torch = need("keras"), need("torch")
 nn = torch.nn
 X, TARGET = data(8, 4), data(8, 4, seed=1)
 FOREIGN = "jax" if BACKEND == "torch" else "torch"
+EXPORTS = {"tensorflow": ["tf_saved_model", "onnx"], "torch": ["onnx"], "jax": ["tf_saved_model"]}
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="this is about TensorFlow's variables")
 
 
@@ -149,6 +150,17 @@ def test_writes_straight_to_the_tensorflow_variable_of_a_keras_layer(tmp_path):
     assert net.bias.tolist() == [1, 2, 3, 4]
 
 
+def test_a_keras_model_with_a_hosted_layer_trains_inside_torch():
+    stage, native = pair()
+    for layer in (br.as_keras(stage), native):
+        module = br.as_torch(model_of(layer))
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        module(torch.tensor(X)).sum().backward()
+        optimizer.step()
+        module.refresh()
+    assert_trees_close(stage(X), native(X))
+
+
 def test_replaced_parameters_train_in_keras_or_are_refused():
     net = nn.Linear(4, 4)
     model = model_of(br.as_keras(net))
@@ -208,10 +220,8 @@ def test_keras_weight_files_of_version_0_2(kind, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["tf_saved_model", "onnx"])
+@pytest.mark.parametrize("kind", EXPORTS[BACKEND])
 def test_kerass_export_refuses_a_callback_and_leaves_no_file(kind, tmp_path):
-    if (BACKEND, kind) == ("torch", "tf_saved_model"):
-        pytest.skip("Keras has no SavedModel on this backend")
     model = model_of(br.as_keras(pair()[0]))
     model(X)
     with pytest.raises(Exception, match=r"bridges\.export"):

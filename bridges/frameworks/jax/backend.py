@@ -31,9 +31,10 @@ class JaxBackend(Backend):
         return [self.current(weight, None) for weight in weights]
 
     def current(self, weight: Weight, storage: Array | None) -> Array:
-        if storage is not None and not storage.is_deleted() and not self.copier.changed([weight], [storage]):
-            return storage
         with jax.core.eval_context():
+            is_there = storage is not None and not self.are_traced([storage]) and not storage.is_deleted()
+            if is_there and not self.copier.changed([weight], [storage]):
+                return storage
             # Keras donates its variables, and JAX must own what is donated.
             copy = jax.numpy.copy(self.copier.read(weight))
             return uncommitted([copy])[0] if jax.device_count() > 1 else copy

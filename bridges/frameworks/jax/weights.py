@@ -95,8 +95,8 @@ class Leaf(JaxWeight):
 class KerasVariable(JaxWeight, SwitchedWeight):
     def __init__(self, holder: Any) -> None:
         self.holder = holder
-        # `assign` would put an array back on the variable's old device.
-        if internals.has_value_in(holder, internals.KERAS_VALUE):
+        # `assign` would put an array back on the variable's old device. A hosted model's variable needs it.
+        if internals.KERAS_VALUE in vars(holder) and internals.has_value_in(holder, internals.KERAS_VALUE):
             self.connect_to_field(internals.KERAS_VALUE)
         else:
             self.connect(functools.partial(getattr, holder, "value"), holder.assign)

@@ -50,7 +50,11 @@ class Caller:
         given = {} if scope is None else {weight: _in_scope(scope, weight, of[weight]) for weight in of}
         values, call_back = dict(given), functools.partial(self._call_back, self.variables, generator)
         # Keras counts the regularisers of its own variables itself.
-        settings = {"precision": precision, "regularized": set(self.variables.own), "values": values}
+        settings: dict[str, Any] = {
+            "precision": precision,
+            "regularized": set(self.variables.own),
+            "values": values,
+        }
         if self.direct is None:
             y, penalty = call_back(self.model, Pass(training, None).but(**settings), args, kwargs)
         else:
@@ -83,11 +87,12 @@ class Caller:
                 name: getattr(run, name) for name in ("frozen", "padded", "path", "device", "precision")
             },
         )
+        is_traced = backend.are_traced(inputs)
         arrays = [
-            values[weight] if weight in values else self._own(weight, variables.of[weight])
+            values[weight] if weight in values else self._own(weight, variables.of[weight], is_traced)
             for weight in (*params.values(), *state.values())
         ]
-        if backend.are_traced([*inputs, *arrays]):
+        if is_traced or backend.are_traced(arrays):
             refuse_other_exporters()
         key = generator.next() if is_training else None
         results = backend.call_step(step, [*inputs, *arrays, key], self.store, self.output_shapes)
@@ -96,10 +101,10 @@ class Caller:
             values.update(zip(state.values(), after.values()))
         return y if mask is None else masks.with_mask_passed_on(y, mask), penalty
 
-    def _own(self, weight: Weight, variable: Any) -> Array | None:
-        """Return the array of a weight outside a stateless scope. None leaves a frozen one to the guest."""
+    def _own(self, weight: Weight, variable: Any, is_traced: bool) -> Array | None:
+        """Return the array of a weight outside a stateless scope. None leaves it to the guest."""
         if not self.backend.has_variables:
-            return _current(variable)
+            return _current(variable) if is_traced or not weight.is_parameter else None
         if weight.is_parameter:
             return internals.own_value(variable) if variable.trainable else None
         return keras.ops.copy(_current(variable))

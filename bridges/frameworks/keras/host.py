@@ -27,7 +27,7 @@ _adopting = threading.RLock()
 
 
 @keras.saving.register_keras_serializable("bridges")
-class KerasHost(keras.Layer):  # type: ignore[misc]
+class KerasHost(keras.Layer):
     """A `bridges.Model` as a layer. Its weights are the model's, so a change on either side shows on both.
 
     Attributes:
@@ -41,6 +41,8 @@ class KerasHost(keras.Layer):  # type: ignore[misc]
         self.guest, self.generator, self.supports_masking = model, keras.random.SeedGenerator(), True
         self._backend = _backend_for(model)
         self._caller = Caller(model, self._backend, output_shapes)
+        if self._caller.has_callback:
+            self._backend.check_callback(model)
         self._file = files.WeightFile(model)
         self.supports_jit = (self._backend.compiles_callbacks or not self._caller.has_callback) and all(
             part.supports_jit
@@ -111,7 +113,7 @@ class KerasHost(keras.Layer):  # type: ignore[misc]
     # Dtypes
 
     def _parameter_dtype(self) -> str | None:
-        return self._caller.variables and self._caller.variables.dtype
+        return self._caller.variables.dtype if self._caller.variables else None
 
     def _check_variable_dtype(self) -> None:
         if self._parameter_dtype() not in (None, self.variable_dtype) and self.variable_dtype != "float32":
@@ -234,10 +236,10 @@ class KerasHost(keras.Layer):  # type: ignore[misc]
         if declared is not None:
             (args, kwargs), mask = masks.without_masks((args, kwargs))
         step, inputs = self._backend.make_step(self.guest, args, kwargs, (), (), False, has_masks=True)
-        specs = [Spec(tuple(x.shape), _numpy_dtype(x)) for x in inputs]
+        given = [Spec(tuple(x.shape), _numpy_dtype(x)) for x in inputs]
         if declared is not None and self._adopt() is None:
-            self._backend.outside_traces(infer, step, specs)
-        specs = self._backend.outside_traces(infer, step, specs, declared)
+            self._backend.outside_traces(infer, step, given)
+        specs = self._backend.outside_traces(infer, step, given, declared)
         self._adopt()
         narrowed = self._backend.traced.narrowed
         y = step.rebuild([spec and make(spec.shape, narrowed(spec.dtype).name) for spec in specs])[0]
@@ -268,6 +270,10 @@ class KerasHost(keras.Layer):  # type: ignore[misc]
     @property
     def module(self) -> Any:
         return self._file.module
+
+
+def host_for(model: Model, output_shapes: Any = None, **options: Any) -> KerasHost:
+    return KerasHost(model, output_shapes, **options)
 
 
 def _backend_for(model: Model) -> Backend:

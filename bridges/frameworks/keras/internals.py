@@ -15,6 +15,7 @@ CALL_SPEC = "keras.src.layers.layer:CallSpec"
 UNTRACKED = "keras.src.utils.tracking:DotNotTrackScope"
 STATELESS_SCOPE = "keras.src.backend.common.stateless_scope:get_stateless_scope"
 SAFE_MODE = "keras.src.saving.serialization_lib:in_safe_mode"
+OUTPUT_SPEC = "keras.src.backend:compute_output_spec"
 
 # What `compile` and `fit` leave on a model, with the values that it had before.
 UNCOMPILED = {"compiled": False} | dict.fromkeys(
@@ -171,5 +172,5 @@ def allows_unsafe_loading() -> bool:
 
 def traced_output_spec(function: Callable[..., Any], args: list[Any]) -> Any:
     """Return the symbolic outputs of a function, which the backend traces on symbolic arguments."""
-    trace = require("keras.src.backend:compute_output_spec", "as_keras in a functional model")
+    trace = require(OUTPUT_SPEC, "as_keras in a functional model")
     return trace(function, *args)

@@ -22,7 +22,7 @@ from bridges.models.shim import Shim
 _mirrors: weakref.WeakValueDictionary[tuple[Weight, bool], "Mirror"] = weakref.WeakValueDictionary()
 
 
-class Mirror(keras.Variable):  # type: ignore[misc]
+class Mirror(keras.Variable):
     """A variable whose value is a guest's weight. Whichever side froze or unfroze it last decides that."""
 
     weight: Weight | None = None
@@ -78,6 +78,8 @@ class Mirror(keras.Variable):  # type: ignore[misc]
             return super().assign(value)
         if self.backend.has_variables:
             self.current()
+        elif self._when_taken is None:  # Its owner may be another host, which writes to it in place.
+            value = keras.ops.copy(value)
         value, before, self._when_taken = super().assign(value), self._when_taken, None
         storage = internals.own_value(self)
         if before is not None and before != checksum(self.weight.read(), self.weight.arrays):

@@ -17,6 +17,7 @@ from bridges.frameworks.tensorflow.host import call_eagerly, call_in_graph
 from bridges.frameworks.tensorflow.mirrors import MirrorGroup, MirrorVariable
 from bridges.hosts.backends import Backend
 from bridges.hosts.copies import Copier
+from bridges.hosts.hosting import in_another_thread
 from bridges.hosts.saved import PassStore
 from bridges.hosts.shapes import Spec, infer
 from bridges.hosts.steps import Forward
@@ -62,14 +63,17 @@ class TensorFlowBackend(Backend):
     def are_traced(self, arrays: Sequence[Array]) -> bool:
         return not tf.executing_eagerly()
 
+    def check_callback(self, model: Model) -> None:
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise UnsupportedOperationError(
+                f"{model.name} belongs to another framework, so a tf.distribute strategy cannot give each "
+                "replica a copy of it. Train on one device, or use bridges.as_torch under DistributedDataParallel"
+            )
+
     def call_step(
         self, step: Forward, arrays: list[Any], store: PassStore, output_shapes: Any
     ) -> Sequence[Any]:
-        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
-            raise UnsupportedOperationError(
-                f"{step.model.name} belongs to another framework, so a tf.distribute strategy cannot give each "
-                "replica a copy of it. Train on one device, or use bridges.as_torch under DistributedDataParallel"
-            )
+        self.check_callback(step.model)
         as_they_are = (type(None), MirrorVariable)
         arrays = [x if type(x) in as_they_are else tf.convert_to_tensor(x) for x in arrays]
         if tf.executing_eagerly():
@@ -77,6 +81,19 @@ class TensorFlowBackend(Backend):
         inputs = list(map(_spec, arrays[: len(step.arguments.positions)]))
         specs = self.outside_traces(infer, step, inputs, output_shapes)
         return call_in_graph(step, arrays, [s and tf.TensorSpec(s.shape, s.dtype) for s in specs], store)
+
+    def outside_traces(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        strategy = tf.distribute.get_strategy()
+
+        def in_strategy() -> _Result:  # A model that is built now must get the strategy's variables.
+            with strategy.scope():
+                return function(*args)
+
+        return (
+            in_another_thread(in_strategy)
+            if tf.distribute.has_strategy()
+            else in_another_thread(function, *args)
+        )
 
     def as_written(self, function: Callable[..., _Result]) -> Callable[..., _Result]:
         return tf.autograph.experimental.do_not_convert(function)  # type: ignore[no-any-return]

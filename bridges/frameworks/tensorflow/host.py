@@ -12,7 +12,7 @@ from bridges.autodiff.tape import Flags
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.tensorflow import internals
 from bridges.frameworks.tensorflow.arrays import ARRAYS
-from bridges.frameworks.tensorflow.callbacks import call_python
+from bridges.frameworks.tensorflow.callbacks import call_python, with_gradient
 from bridges.frameworks.tensorflow.eager import is_float
 from bridges.frameworks.tensorflow.mirrors import MirrorGroup, MirrorVariable
 from bridges.hosts.delivery import hand_over
@@ -30,7 +30,7 @@ def call_eagerly(step: Step, arrays: Sequence[Any]) -> list[Any]:
     given, groups = _without_mirrors(arrays)
     for group in groups:
         group.catch_up(group.writes)
-    sources = _sources(arrays) if internals.is_recording() else [None] * len(arrays)
+    sources: list[Any] = _sources(arrays) if internals.is_recording() else [None] * len(arrays)
     wanted = tuple(internals.are_watched(sources))
     evaluated = step.evaluate(given, wanted)
     results = hand_over(evaluated, ARRAYS, [None] * len(evaluated.results))
@@ -45,7 +45,7 @@ def call_eagerly(step: Step, arrays: Sequence[Any]) -> list[Any]:
         pairs = compress(zip(gradients, sources), wanted)
         return [tf.zeros_like(x) if found is None else tf.cast(found, x.dtype) for found, x in pairs]
 
-    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    @tf.custom_gradient
     def linked(*_: tf.Tensor) -> Any:
         return list(map(tf.stop_gradient, compress(results, floats))), backward
 
@@ -78,9 +78,10 @@ def call_in_graph(
         shapes = [tf.TensorSpec(x.shape, x.dtype) if flag else None for x, flag in zip(sources, wanted)]
         return list(compress(call_in_graph(SavedGradient(saved), arguments, shapes, store), is_source))
 
-    @tf.custom_gradient  # type: ignore[untyped-decorator]
-    def linked(*_: tf.Tensor) -> Any:
-        return list(compress(results, floats)), lambda *cotangents: backward(tuple(is_source), *cotangents)
+    def linked(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        return with_gradient(
+            list(compress(results, floats)), tensors, functools.partial(backward, tuple(is_source))
+        )
 
     if not any(floats) or not any(is_source):
         return results
@@ -134,7 +135,7 @@ def _without_mirrors(arrays: Sequence[Any]) -> tuple[list[Any], list[MirrorGroup
     return given, list(dict.fromkeys(map(_GROUP, mirrors)))
 
 
-def _sources(arrays: Sequence[Any]) -> list[tf.Tensor | None]:
+def _sources(arrays: Sequence[Any]) -> list[Any]:
     """Return the tensor by which a tape knows each array, or None if it has no gradient."""
     tensors = (x.unchecked() if type(x) is MirrorVariable else x for x in arrays)
     return [x if is_float(x) else None for x in tensors]

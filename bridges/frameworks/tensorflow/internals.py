@@ -176,10 +176,8 @@ def are_watched(tensors: Sequence[tf.Tensor | None]) -> list[bool]:
 def with_own_tape_gradient(
     function: Callable[..., list[tf.Tensor]], tensors: list[tf.Tensor], gradient: Callable[..., object]
 ) -> list[tf.Tensor]:
-    """Call a differentiable function, and give the open tapes a quicker `gradient` for it, if possible."""
-    record = find(RECORD)
-    if record is None:
-        return function(*tensors)
+    """Call a differentiable function, and give the open tapes another `gradient` for it."""
+    record = require(RECORD, "as_keras in a graph")
     with record.stop_recording():
         outputs = function(*tensors)
     record.record_operation("HostedModel", outputs, tensors, gradient)

@@ -24,7 +24,7 @@ _Variable = internals.variable_type()
 _WEIGHT, _PEEK = attrgetter("weight"), attrgetter("peek")
 _READS = "read_value read_value_no_copy sparse_read gather_nd"
 _WRITES = """
-    assign assign_add assign_sub batch_scatter_update scatter_add scatter_div scatter_max scatter_min
+    assign_add assign_sub batch_scatter_update scatter_add scatter_div scatter_max scatter_min
     scatter_mul scatter_sub scatter_update scatter_nd_add scatter_nd_max scatter_nd_min scatter_nd_sub
     scatter_nd_update _strided_slice_assign _restore_from_tensors
 """
@@ -40,6 +40,11 @@ class MirrorVariable(_Variable):  # type: ignore[misc, valid-type]
 
     def value(self) -> tf.Tensor:
         return self._checked_read(_Variable.value)
+
+    def assign(self, value: Any, *args: Any, **kwargs: Any) -> "MirrorVariable":
+        # TensorFlow would share the value's memory, to which another host may write in place.
+        copy = tf.raw_ops.DeepCopy(x=tf.convert_to_tensor(value, self.dtype))
+        return self._checked_write(_Variable.assign, copy, *args, **kwargs)
 
     def unchecked(self) -> tf.Tensor:
         """Return a read that only stands for the variable on a tape. Its values may be out of date."""

@@ -67,7 +67,7 @@ class TorchBackend(Backend):
         return call_step(step, tuple(arrays), [None if id(x) in self._own else x for x in arrays])
 
     def as_written(self, function: Callable[..., _Result]) -> Callable[..., _Result]:
-        return torch.compiler.disable(function) if torch.compiler.is_compiling() else function  # type: ignore[no-untyped-call]
+        return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 BACKEND = TorchBackend
