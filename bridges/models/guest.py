@@ -80,10 +80,11 @@ class Guest:
         is_immutable: Whether the weights live in the guest, so that the user's object never changes.
         casts_itself: Whether the guest brings about mixed precision itself, in place of the shim.
         may_gain_weights: Whether a call may create parameters, even after `build`.
+        wants_text_as_array: Whether it cannot take a list of strings as a positional argument.
         may_draw: False only if the guest is certain not to draw from any global generator.
     """
 
-    time_major = runs_eagerly = is_immutable = casts_itself = may_gain_weights = False
+    time_major = runs_eagerly = is_immutable = casts_itself = may_gain_weights = wants_text_as_array = False
     has_mixed_precision = may_draw = True
 
     def __init__(self, model: Any) -> None:

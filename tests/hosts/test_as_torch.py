@@ -38,7 +38,8 @@ def test_parameters_are_shared_and_not_copied_at_each_step(name, device):
     assert [native.address(p) for p in guest.model.parameters().values()] == addresses
     y = module(X)
     step(module, optimizer)
-    with pytest.raises(br.BackwardError):
+    is_direct = name.startswith("keras") and BACKEND == "torch"  # torch then raises its own error.
+    with pytest.raises(RuntimeError if is_direct else br.BackwardError, match=r"changed since|inplace"):
         y.backward(DY)
 
 

@@ -109,6 +109,7 @@ def test_a_host_inside_a_wrapped_module():
 
 @deprecated_tools
 def test_what_would_be_ignored_is_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
     from torch.nn.utils import parametrizations, prune
 
     module = br.as_torch(build("flax-nnx").model)
@@ -132,10 +133,15 @@ def test_what_would_be_ignored_is_refused():
         with pytest.raises(br.UnsupportedOperationError):
             change()
         assert torch.equal(module(X), y)
-    for record in (torch.jit.trace, torch.export.export, lambda module, _: torch.jit.script(module)):
+    for record in (
+        lambda module, x: make_fx(module)(*x),
+        torch.jit.trace,
+        torch.export.export,
+        lambda module, _: torch.jit.script(module),
+    ):
         with pytest.raises(br.UnsupportedOperationError, match=r"bridges\.export"):
             record(module, (X,))
-    with pytest.raises(Exception, match=r"fullgraph=True|disable"):
+    with pytest.raises(Exception, match=r"graph break|graph_break|disable"):
         torch.compile(module, fullgraph=True, backend="eager")(X)
     assert torch.equal(module(X), y)
 
@@ -159,6 +165,11 @@ def test_keras_layers_have_their_names_and_modes():
     mean = module.norm.moving_mean
     assert_trees_close(module(X), module(X))
     assert_trees_close([mean, inner.layers[0].moving_mean.numpy()], [X.mean(0)] * 2)
+    other = copy.deepcopy(module.state_dict())
+    torch.func.functional_call(module, other, X + 1)
+    assert_trees_close([mean, other["0.0.moving_mean"]], [X.mean(0), X.mean(0) + 1])
+    with pytest.raises(br.UnsupportedOperationError, match="update_bn"):
+        torch.optim.swa_utils.update_bn([X], module)
 
 
 @pytest.mark.parametrize("name", ["flax-nnx", "paddle"])
@@ -259,6 +270,15 @@ def test_text_and_lookups_in_tensorflow():
     assert_trees_close(module(np.array(["a"])), np.full((1, 2), 7))
 
 
+def test_a_list_of_strings_reaches_a_keras_model():
+    keras = need("keras")
+    if BACKEND != "tensorflow":
+        pytest.skip("only TensorFlow has tensors of strings")
+    layers = [keras.layers.StringLookup(vocabulary=["a", "b"]), keras.layers.Embedding(3, 2)]
+    module = br.as_torch(keras.Sequential([keras.Input((), dtype="string"), *layers]))
+    assert_trees_close(module(["b", "a"]), layers[1].get_weights()[0][[2, 1]])
+
+
 # Writes
 
 
@@ -316,6 +336,21 @@ def test_every_write_of_the_guests_reaches_the_host(name, device):
     assert_trees_close(*(next(iter(m.parameters().values())) * k for m, k in ((guest, 1), (other, 2))))
 
 
+def test_a_keras_layers_module_shows_new_weights_and_spares_a_target_network():
+    online, target = (keras_net(need("keras").layers.Dense(3, name="head")) for _ in range(2))
+    head = (module := br.as_torch(online)).head
+    for value, read in enumerate(
+        (lambda: head.bias, lambda: head.state_dict()["bias"], lambda: [*head.parameters()][1])
+    ):
+        online.layers[0].bias.assign(np.full(3, value + 1.0))
+        assert_trees_close(read(), np.full(3, value + 1.0))
+    target.layers[0].bias.assign(online.layers[0].bias)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.zero_()
+    assert_trees_close([online.get_weights()[1], target.get_weights()[1]], [np.zeros(3), np.full(3, 3.0)])
+
+
 def test_a_write_to_a_stale_parameter_raises_and_a_swap_keeps_the_old_values():
     guest = build("flax-nnx")
     module = br.as_torch(guest.model)
@@ -352,6 +387,8 @@ def test_updates_by_hand_copy_only_what_someone_else_holds(dtype):
 
 @foreign
 def test_a_pickle_keeps_modes_freezing_and_the_optimizers_parameters(name):
+    if name.startswith("keras") and BACKEND == "torch":
+        pytest.skip("Keras makes new parameters when it is unpickled, which no optimizer can follow")
     module = br.as_torch(br.chain(nn.Linear(4, 4), build(name, noisy=True).model)).eval()
     [*module.parameters()][-1].requires_grad_(False)
     optimizer, y, file = torch.optim.SGD(module.parameters(), 0.1), module(X), io.BytesIO()

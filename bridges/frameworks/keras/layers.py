@@ -27,6 +27,7 @@ class LayerGuest(WatchedGuest):
     """A Keras layer or model, or one of its methods."""
 
     ignored = BOOK_KEEPING
+    wants_text_as_array = True
     library: Any  # This is the module `keras` or `tf_keras`.
     takes_values = False  # Whether `call_with` leaves the model's own variables alone.
 

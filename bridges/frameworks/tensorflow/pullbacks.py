@@ -15,7 +15,7 @@ from bridges.autodiff.tape import Flags, Gradients, Pullback
 from bridges.autodiff.weights import Weight
 from bridges.errors import BackwardError
 from bridges.frameworks.tensorflow import eager
-from bridges.frameworks.tensorflow.arrays import ARRAYS
+from bridges.frameworks.tensorflow.arrays import ARRAYS, gpu_count
 from bridges.frameworks.tensorflow.functions import Graph
 from bridges.frameworks.tensorflow.standins import Substitution
 from bridges.frameworks.tensorflow.tracing import Trace, are_present, spreading
@@ -60,6 +60,8 @@ class TracedPullback(Pullback):
     ) -> None:
         self.trace, self.results, self.repeat, self.history = trace, results, repeat, history
         self.gave_new = not history
+        # On a GPU, the graph may still be reading a cotangent when the call returns.
+        self.keeps = bool(history or gpu_count())
 
     def __call__(self, cotangents: Gradients, wanted: Sequence[bool], retain: bool) -> Gradients:
         if self.history:

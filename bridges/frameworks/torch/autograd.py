@@ -12,7 +12,7 @@ from torch.autograd.forward_ad import unpack_dual
 from bridges.autodiff.derivatives import Derivative
 from bridges.autodiff.tape import Flags
 from bridges.autodiff.weights import stale_pass
-from bridges.errors import BackwardError
+from bridges.errors import BackwardError, UnsupportedArrayError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.parameters import HostedParameter
@@ -94,7 +94,13 @@ class _Recorded(torch.autograd.Function):
         if derivative is None:
             return (None,) * (len(tensors) + 1)
         gradient = Gradient(step, internals.needed_inputs(ctx, tensors), derivative, retain or is_pure())
-        return None, *call_step(gradient, (*tensors, *cotangents))
+        try:
+            return None, *call_step(gradient, (*tensors, *cotangents))
+        except UnsupportedArrayError as error:
+            error.add_note(
+                "For is_grads_batched or vectorize=True, use torch.func.vmap or torch.func.jacrev."
+            )
+            raise
 
 
 _record = internals.bare_apply(_Recorded)

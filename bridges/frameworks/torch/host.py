@@ -13,10 +13,11 @@ from bridges.autodiff.values import Masked
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
+from bridges.frameworks.torch.autograd import is_pure
 from bridges.frameworks.torch.layers import GuestLayer
 from bridges.frameworks.torch.mounting import Mounted, module_of
 from bridges.frameworks.torch.parameters import assign, is_linked
-from bridges.frameworks.torch.parts import ForeignPart, as_tensor
+from bridges.frameworks.torch.parts import ForeignPart, as_tensor, with_text_as_arrays
 from bridges.frameworks.torch.shim import PyTorchShim
 from bridges.frameworks.torch.traced import TRACED
 from bridges.hosts.direct import call_directly, split
@@ -64,7 +65,7 @@ class TorchHost(GuestLayer):
         vars(self).update(_direct=direct, _parts={}, _is_built=is_built, _is_restless=True, _mounted=mounted)
 
     def _lay_out(self, copied: Mapping[str, Tensor]) -> Mounted:
-        return Mounted(self, self.guest, self._replace_stage, vars(self).get("_mounted"), copied)
+        return Mounted(self, self.guest, vars(self).get("_mounted"), copied)
 
     def _current(self) -> Mounted:
         """Return the layout, made again if a stage has gained or lost weights."""
@@ -94,7 +95,7 @@ class TorchHost(GuestLayer):
         if EXPORT.stand_in is not None:
             return EXPORT.stand_in(self.guest, args, kwargs)
         if torch.compiler.is_dynamo_compiling():
-            return internals.outside_the_graph(self._forward, _NOT_ONE_GRAPH)(args, kwargs)
+            return internals.call_outside_the_graph(_NOT_ONE_GRAPH, self._forward, args, kwargs)
         return self._forward(args, kwargs)
 
     def _forward(self, args: Args, kwargs: Kwargs) -> Any:
@@ -118,6 +119,10 @@ class TorchHost(GuestLayer):
         y, penalty = call_directly(
             self._direct, TRACED, self._call_back, args, kwargs, training=training, values=values, modes=modes
         )
+        for weight, new in values.items() if not is_pure() else ():
+            if not weight.is_parameter:
+                table, name, _ = mounted.places[weight]
+                table[name].detach().copy_(new.detach())
         return _without_masks(y) if mounted.shims else y, penalty
 
     def _call_back(self, part: Model, run: Pass, args: Args, kwargs: Kwargs) -> tuple[Any, Tensor | None]:
@@ -127,8 +132,10 @@ class TorchHost(GuestLayer):
     def _call_part(
         self, model: Model, args: Args, kwargs: Kwargs, training: bool, settings: Kwargs, *options: Any
     ) -> tuple[Any, Tensor | None]:
-        if torch.jit.is_tracing() or torch.compiler.is_compiling() or internals.is_fake():  # type: ignore[no-untyped-call,attr-defined]
+        if internals.is_recording_a_graph() or torch.fx.Proxy in map(type, args):
             _refuse_recording(model)
+        if list in map(type, args) or tuple in map(type, args):
+            args = with_text_as_arrays(model, args)
         if not self._is_built:
             _build(model, args, kwargs)
             self._current()
@@ -147,12 +154,7 @@ class TorchHost(GuestLayer):
             vars(self)["_is_restless"] = part.linked.synchronize() or has_moved
         return results
 
-    # Whatever lists or writes the tensors first makes sure that they are the guest's.
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        if not torch.compiler.is_dynamo_compiling():
-            self._prepare(before_writing=False)
-        return super().named_modules(*args, **kwargs)  # type: ignore[no-any-return]
+    # Listing, moving and replacing
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         if not torch.compiler.is_dynamo_compiling():
@@ -169,6 +171,8 @@ class TorchHost(GuestLayer):
         self._current().linked.synchronize()
         super()._save_to_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
 
+    load_state_dict = nn.Module.load_state_dict  # type: ignore[assignment]
+
     def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
         self._prepare(before_writing=True)
         super()._load_from_state_dict(*args)
@@ -181,7 +185,7 @@ class TorchHost(GuestLayer):
         tensors = [place.tensor for place in mounted.places.values()]
         home = tensors[0].device if tensors else torch.device("cpu")
         narrow, wide = (
-            fn(torch.empty(0, dtype=dtype, device=home)) for dtype in (torch.float32, torch.float64)
+            fn(torch.zeros(1, dtype=dtype, device=home)) for dtype in (torch.float32, torch.float64)
         )
         if narrow.is_meta and tensors:
             self._refuse("move to the meta device", "Its guest needs real weights")
@@ -189,6 +193,10 @@ class TorchHost(GuestLayer):
             mounted.linked.move(lambda: [shim.to(narrow.device) for shim in mounted.shims])
         for module in mounted.modules.values():
             module._apply(fn)  # type: ignore[no-untyped-call]
+        if narrow.is_cpu and narrow.is_shared():
+            mounted.linked.synchronize()
+            for tensor in tensors:
+                assign(tensor, fn(tensor.detach().clone()))
         if narrow.dtype == wide.dtype:
             vars(self).update(_dtype=narrow.dtype, _parts={})
             mounted.linked.synchronize()
@@ -261,10 +269,22 @@ class TorchHost(GuestLayer):
 
 
 _MADE_AGAIN = {
-    *("guest", "aliases", "_replacers", "_last", "_lock", "_mounted", "_direct", "_parts", "_is_built"),
+    *(
+        "guest",
+        "aliases",
+        "_torch_stages",
+        "_host",
+        "_last",
+        "_lock",
+        "_mounted",
+        "_direct",
+        "_parts",
+        "_is_built",
+    ),
     *(
         "_is_restless",
         "_module",
+        "_last_deleted",
         "_compiled_call_impl",
         internals.CHILDREN,
         internals.UNSAVED,
@@ -282,11 +302,12 @@ class ModuleHost(TorchHost):
     """The host of one torch module. It has that module's children, weights, attributes and mode."""
 
     _module: nn.Module
+    _last_deleted: tuple[str, object]
 
     def _lay_out(self, copied: Mapping[str, Tensor]) -> Mounted:
         stages = (module_of(stage) for _, stage in self.guest.walk())
         module = next(module for module in stages if module is not None)
-        mounted = Mounted(GuestLayer(), Model(), self._replace_stage, None, {})
+        mounted = Mounted(GuestLayer(), Model(), None, {})
         mounted.modules[""] = module
         shared = (internals.CHILDREN, internals.UNSAVED, internals.LOAD_HOOKS, *internals.WEIGHTS)
         vars(self).update({name: getattr(module, name) for name in shared}, _module=module)
@@ -328,19 +349,30 @@ class ModuleHost(TorchHost):
         return self._module[key]  # type: ignore[index]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "__class__":
-            self._refuse("change its class", "Apply that to the torch module itself, which this one follows")
-        is_own = name in ("forward", "_compiled_call_impl") or (name in vars(self) and name != "training")
+        if name == "__class__" and value.__name__.startswith("Parametrized"):
+            setattr(self._module, *self._last_deleted)  # torch has taken the weight out by now.
+            self._refuse("be parametrized", "Parametrize the torch module itself, which this one follows")
+        is_own = name in ("forward", "_compiled_call_impl", "__class__") or (
+            name in vars(self) and name != "training"
+        )
         if "_module" not in vars(self) or is_own:
             object.__setattr__(self, name, value)
         else:
             setattr(self._module, name, value)
 
     def __delattr__(self, name: str) -> None:
-        object.__delattr__(self, name) if name in vars(self) else delattr(self._module, name)
+        if name in vars(self):
+            object.__delattr__(self, name)
+        else:
+            vars(self)["_last_deleted"] = name, getattr(self._module, name)
+            delattr(self._module, name)
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        return self._module.named_modules(*args, **kwargs)  # type: ignore[no-any-return]
+    def named_modules(
+        self, memo: Any = None, prefix: str = "", *args: Any, **kwargs: Any
+    ) -> Iterator[tuple[str, nn.Module]]:
+        if type(self) is not ModuleHost:  # FSDP has given this module a class, and must find it again.
+            yield prefix, self
+        yield from self._module.named_modules(memo, prefix, *args, **kwargs)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         self._module.apply(fn)

@@ -125,21 +125,32 @@ def is_in_forward_mode() -> bool:
     return bool(require("torch.autograd:forward_ad", "as_torch")._current_level >= 0)
 
 
-def is_fake() -> bool:
-    """Tell whether tensors have no values now, as under `torch.export`."""
-    key = require("torch._C:_TorchDispatchModeKey", "as_torch").FAKE
-    return require("torch._C:_get_dispatch_mode", "as_torch")(key) is not None
+def is_recording_a_graph() -> bool:
+    """Tell whether a tracer is at work that would miss whatever happens outside torch."""
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # type: ignore[attr-defined,no-untyped-call]
+        return True
+    keys = require("torch._C:_TorchDispatchModeKey", "as_torch")
+    mode = require("torch._C:_get_dispatch_mode", "as_torch")
+    return mode(keys.FAKE) is not None or mode(keys.PROXY) is not None
 
 
 def outside_transforms() -> AbstractContextManager[object]:
     return require("torch._C:_DisableFuncTorch", "as_torch")()  # type: ignore[no-any-return]
 
 
-def outside_the_graph(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
-    """Keep `torch.compile` out of a function. With `fullgraph=True`, newer releases show the reason."""
-    if torch.__version__ >= "2.8":
-        return torch.compiler.disable(function, reason=reason)  # type: ignore[no-any-return]
-    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+_NAMES_ITS_BREAKS = torch.__version__ >= "2.8"
+
+
+def call_outside_the_graph(reason: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Keep `torch.compile` out of a call. With `fullgraph=True`, newer releases show the reason."""
+    if _NAMES_ITS_BREAKS:
+        torch._dynamo.graph_break(msg=reason)
+    return torch.compiler.disable(function)(*args)  # type: ignore[no-untyped-call]
+
+
+def batch_norm_type() -> type:
+    """Return the class by which torch's tools recognise batch normalisation."""
+    return find("torch.nn.modules.batchnorm:_BatchNorm") or torch.nn.Module  # type: ignore[no-any-return]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ They hold that model's parameters and modes. The layers themselves run inside th
 whatever would change how they are called is refused.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.torch import internals
-from bridges.frameworks.torch.parameters import assign
+from bridges.frameworks.torch.parameters import LinkedTensors, assign
 
 _CHANGE_THE_GUEST = (
     "Change the model in its own framework before as_torch, or put torch modules beside it with bridges.chain. "
@@ -32,6 +32,7 @@ class GuestLayer(nn.Module):
     path: str
     aliases: Mapping[str, nn.Module] = {}
     stage: "GuestLayer | None" = None
+    _host: Callable[[], "GuestLayer | None"] = type(None)
 
     def __init__(self, path: str = "") -> None:
         super().__init__()
@@ -56,7 +57,32 @@ class GuestLayer(nn.Module):
         )
 
     def __getattr__(self, name: str) -> Any:
-        return self.aliases[name] if name in self.aliases else super().__getattr__(name)
+        found = self.aliases[name] if name in self.aliases else super().__getattr__(name)
+        if isinstance(found, torch.Tensor) and not torch.compiler.is_compiling():
+            LinkedTensors([found]).synchronize(before_writing=not torch.is_grad_enabled(), is_routine=True)
+        return found
+
+    # Whatever lists or writes the tensors first makes sure that they are the guest's.
+
+    def _prepare(self, before_writing: bool) -> None:
+        if (host := self._host()) is not None:
+            host._prepare(before_writing)
+
+    def named_modules(self, memo: Any = None, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        if (memo is None or not self.path) and not torch.compiler.is_dynamo_compiling():
+            self._prepare(before_writing=not torch.is_grad_enabled())  # An update by hand turns autograd off.
+        return super().named_modules(memo, *args, **kwargs)  # type: ignore[no-any-return]
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self.path and "destination" not in kwargs:
+            self._prepare(before_writing=False)
+        return super().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._prepare(before_writing=True)
+        found = super().load_state_dict(*args, **kwargs)
+        self._prepare(before_writing=False)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         tables = vars(self)
@@ -80,10 +106,10 @@ class GuestLayer(nn.Module):
         present = getattr(self, name, self)
         if present is module:
             return
-        replace = vars(self).get("_replacers", {}).get(name)
-        if replace is None or module is None:
+        host = self._host()
+        if host is None or module is None or name not in vars(self)["_torch_stages"]:
             self._refuse(f"take a new child {name!r}")
-        replace()(f"{self.path}.{name}".lstrip("."), module)
+        host._replace_stage(f"{self.path}.{name}".lstrip("."), module)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         self._refuse(f"take a new parameter {name!r}")
@@ -113,6 +139,11 @@ class GuestLayer(nn.Module):
         copying = local_metadata | {internals.ASSIGNS: False}
         return super()._load_from_state_dict(state_dict, prefix, copying, *args)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self._refuse(
+            "be moved or cast by itself", "Call to() on the whole module, or use bridges.with_device"
+        )
+
     def _own_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for table in internals.WEIGHTS:
             yield from vars(self)[table].items()
@@ -122,3 +153,18 @@ class GuestLayer(nn.Module):
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         self._refuse("be replicated by DataParallel", "Use DistributedDataParallel")
+
+
+class GuestBatchNorm(GuestLayer, internals.batch_norm_type()):  # type: ignore[misc]
+    """A layer with running statistics. It has torch's class, so that tools such as `update_bn` do not skip it."""
+
+    track_running_stats = False  # This keeps torch from looking for its own statistics in a checkpoint.
+    extra_repr = nn.Module.extra_repr
+
+    def reset_running_stats(self) -> NoReturn:
+        self._refuse(
+            "have its statistics reset, as update_bn does",
+            "Run the module in training mode under torch.no_grad() until they have settled",
+        )
+
+    reset_parameters = reset_running_stats

@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,12 +13,14 @@ from bridges.autodiff.weights import Weight
 from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.guests import ModuleGuest
-from bridges.frameworks.torch.layers import GuestLayer
+from bridges.frameworks.torch.layers import GuestBatchNorm, GuestLayer
 from bridges.frameworks.torch.parameters import LinkedTensors, tensor_for
 from bridges.models.guest import LayerModes
 from bridges.models.model import Model
 from bridges.models.modules import IS_TRAINING
 from bridges.models.shim import Shim
+
+_RUNNING_MEANS = ("moving_mean", "mean", "_mean")  # Keras, Flax and Paddle have these names.
 
 
 class Place(NamedTuple):
@@ -60,24 +62,23 @@ class Mounted:
         self,
         host: GuestLayer,
         model: Model,
-        replace: Callable[[str, nn.Module], None],
         previous: "Mounted | None",
         copied: Mapping[str, Tensor],
     ) -> None:
-        """Fill the host's tables. `replace` is its method that puts another module in place of a torch stage."""
+        """Fill the host's tables."""
         self.modules: dict[str, nn.Module] = {}
         self.places: dict[Weight, Place] = {}
         self._torch_stages: dict[Model, nn.Module] = {}
         self._stages: dict[Shim, _Stage] = {}
         self._known = previous.layers if previous else {}
         self.layers: dict[str, GuestLayer] = {}
-        _clear(host)
+        _clear(host, host)
         unfrozen = model.unfrozen_weights()
         for prefix, stage in model.walk():
             path = prefix[:-1]
             if (module := module_of(stage)) is not None:
                 if all(module is not other for other in self.modules.values()):
-                    self._add_module(host, path, module, replace)
+                    self._add_module(host, path, module)
                 self._torch_stages[stage] = module
             elif isinstance(stage, Shim) and stage not in self._stages:
                 self._add_stage(host, path, stage)
@@ -114,18 +115,16 @@ class Mounted:
         above, _, name = path.rpartition(".")
         parent = self._layer(host, above)
         layer = self.layers[path] = self._known.get(path) or GuestLayer(path).train(parent.training)
-        _clear(layer)
+        _clear(layer, host)
         vars(parent)[internals.CHILDREN][name] = layer
         return layer
 
-    def _add_module(
-        self, host: GuestLayer, path: str, module: nn.Module, replace: Callable[[str, nn.Module], None]
-    ) -> None:
+    def _add_module(self, host: GuestLayer, path: str, module: nn.Module) -> None:
         self.modules[path] = module
         above, _, name = path.rpartition(".")
         parent = vars(self._layer(host, above))
         parent[internals.CHILDREN][name] = module
-        parent["_replacers"][name] = weakref.WeakMethod(replace)
+        parent["_torch_stages"].add(name)
 
     def _add_stage(self, host: GuestLayer, path: str, shim: Shim) -> None:
         is_new = bool(path) and path not in self._known
@@ -147,7 +146,10 @@ class Mounted:
 
     def _add_tensor(self, host: GuestLayer, path: str, weight: Weight, tensor: Tensor) -> None:
         above, _, name = path.rpartition(".")
-        owner = vars(self._layer(host, above))
+        layer = self._layer(host, above)
+        if name in _RUNNING_MEANS and not weight.is_parameter and type(layer) is GuestLayer:
+            object.__setattr__(layer, "__class__", GuestBatchNorm)
+        owner = vars(layer)
         table = owner[internals.WEIGHTS[not weight.is_parameter]]
         table[name] = tensor
         self.places[weight] = Place(table, name, tensor)
@@ -202,7 +204,7 @@ def _ids(tables: list[dict[str, nn.Module]]) -> list[int]:
     return list(map(id, chain.from_iterable(map(dict.values, tables))))
 
 
-def _clear(layer: GuestLayer) -> None:
+def _clear(layer: GuestLayer, host: GuestLayer) -> None:
     for table in (internals.CHILDREN, *internals.WEIGHTS):
         vars(layer)[table].clear()
-    vars(layer).update(aliases={}, _replacers={})
+    vars(layer).update(aliases={}, _torch_stages=set(), _host=weakref.ref(host))

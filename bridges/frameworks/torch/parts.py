@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import call, getitem, is_not
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from bridges.frameworks.torch.autograd import call_step, is_pure
 from bridges.frameworks.torch.mounting import Mounted
 from bridges.frameworks.torch.parameters import LinkedTensors
 from bridges.hosts.steps import Arguments, Forward, split_call
-from bridges.models.model import Args, Kwargs, Model
+from bridges.models.model import Args, Kwargs, Model, Stage
 from bridges.models.plans import Layout
 from bridges.models.shim import Shim
 
@@ -150,6 +151,16 @@ def as_tensor(leaf: object) -> object:
     """Return another framework's numeric array as a tensor, and anything else as it is."""
     value = leaf if isinstance(leaf, Tensor) else as_value(leaf)
     return value.give(ARRAYS, ARRAYS.home(value.device)) if type(value) is Value else leaf
+
+
+def with_text_as_arrays(model: Model, args: Args) -> Args:
+    """Turn lists of strings, which a `DataLoader` gives, into arrays for a first stage that needs that."""
+    first = next((stage for _, stage in model.walk() if isinstance(stage, Stage)), None)
+    if not (isinstance(first, Shim) and first.guest.wants_text_as_array):
+        return args
+    return tuple(
+        np.array(x, object) if type(x) in (list, tuple) and set(map(type, x)) == {str} else x for x in args
+    )
 
 
 def _was_autocast(x: Tensor) -> bool:
