@@ -21,11 +21,9 @@ from bridges.errors import ExportError
 from bridges.export.exporter import Argument, Exporter
 from bridges.export.recording import GuestCall, Recording, array_positions
 from bridges.export.sizes import Trials
-from bridges.hosts.exporting import standing_in
+from bridges.hosts.exporting import HostCall, standing_in
 from bridges.models.guest import Inputs
-from bridges.models.model import Args, Kwargs, Model
-
-_OWN: Mapping[str, Array] = {}
+from bridges.models.model import Model
 
 
 class Sample(NamedTuple):
@@ -35,7 +33,7 @@ class Sample(NamedTuple):
     outputs: list[HostArray]
 
 
-class HostedCall(NamedTuple):
+class HostedPasses(NamedTuple):
     """A call of a hosted model inside a stage, with the weights that the host gave it and its recorded passes."""
 
     model: Model
@@ -97,7 +95,7 @@ class StageGraph:
         leaves = self._exporter.call_guest(self.call.shim, call)
         return [leaves[position] for position in self.call.output_positions]
 
-    def _record_hosted(self, samples: list[Sample]) -> list[HostedCall]:
+    def _record_hosted(self, samples: list[Sample]) -> list[HostedPasses]:
         calls = self._find_hosted(samples[0])
         for sample in samples[1:] if calls else ():
             again = self._find_hosted(sample)
@@ -107,23 +105,17 @@ class StageGraph:
                 call.recordings.extend(repeated.recordings)
         return calls
 
-    def _find_hosted(self, sample: Sample) -> list[HostedCall]:
+    def _find_hosted(self, sample: Sample) -> list[HostedPasses]:
         """Run the stage eagerly, since a compiled call does not show the hosted models inside it."""
-        calls: list[HostedCall] = []
+        calls: list[HostedPasses] = []
 
-        def record(
-            model: Model,
-            args: Args,
-            kwargs: Kwargs,
-            *,
-            has_masks: bool = False,
-            weights: Mapping[str, Array] = _OWN,
-        ) -> Any:
+        def record(call: HostCall) -> Any:
+            model, args, kwargs, has_masks, weights = call
             if _has_symbolic((args, kwargs, weights)):
                 raise self._hosted_in_control_flow()
             with standing_in(None), model.use_params(weights):
                 recording = Recording(model, args, kwargs, f"{self.label} > ", has_masks)
-            calls.append(HostedCall(model, weights, [recording]))
+            calls.append(HostedPasses(model, weights, [recording]))
             return _result(recording, (self._native(recording.arrays[index]) for index in recording.outputs))
 
         with standing_in(record):
@@ -136,14 +128,8 @@ class StageGraph:
         returned, hosted = iter(arrays[count:]), iter(self.hosted)
         taken: list[Array] = []
 
-        def stand_in(
-            model: Model,
-            args: Args,
-            kwargs: Kwargs,
-            *,
-            has_masks: bool = False,
-            weights: Mapping[str, Array] = _OWN,
-        ) -> Any:
+        def stand_in(traced: HostCall) -> Any:
+            model, args, kwargs, _, weights = traced
             call = next(hosted, None)
             if call is None or call.model is not model:
                 raise self._hosted_in_control_flow()

@@ -3,45 +3,44 @@
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from bridges.arrays.framework import Array
 from bridges.errors import ExportError
 from bridges.models.model import Args, Kwargs, Model
 
 
-class StandIn(Protocol):
-    def __call__(
-        self,
-        model: Model,
-        args: Args,
-        kwargs: Kwargs,
-        *,
-        has_masks: bool = ...,
-        weights: Mapping[str, Array] = ...,
-    ) -> Any:
-        """Return the outputs of a hosted model, in the host's framework.
+class HostCall(NamedTuple):
+    """A host's call of its model. The answer is the model's outputs, in the host's framework.
 
-        Args:
-            has_masks: Whether arrays that have a mask come and go as `Masked` pairs.
-            weights: The values that the host gives the model in place of its own.
-        """
+    Attributes:
+        has_masks: Whether arrays that have a mask come and go as `Masked` pairs.
+        weights: The values that the host gives the model in place of its own.
+    """
+
+    model: Model
+    args: Args
+    kwargs: Kwargs
+    has_masks: bool = False
+    weights: Mapping[str, Array] = MappingProxyType({})
 
 
 class _Export(threading.local):
-    stand_in: StandIn | None = None
+    stand_in: Callable[..., Any] | None = None
 
 
-# While `EXPORT.stand_in` is set, a host returns `EXPORT.stand_in(model, args, kwargs)` and does nothing else.
+# While `EXPORT.stand_in` is set, a host only passes it the fields of a `HostCall`, and returns its answer.
 EXPORT = _Export()
 
 
 @contextmanager
-def standing_in(stand_in: StandIn | None) -> Iterator[None]:
-    """Send the calls of all hosts on this thread to `stand_in`. With None, they run as usual."""
-    before, EXPORT.stand_in = EXPORT.stand_in, stand_in
+def standing_in(answer: Callable[[HostCall], Any] | None) -> Iterator[None]:
+    """Send the calls of all hosts on this thread to `answer`. With None, they run as usual."""
+    before = EXPORT.stand_in
+    EXPORT.stand_in = None if answer is None else lambda *fields, **named: answer(HostCall(*fields, **named))
     try:
         yield
     finally:
