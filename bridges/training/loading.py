@@ -18,6 +18,7 @@ from bridges.training.archive import Archive
 from bridges.training.entries import Change, Entry, check_fit, shims_of, under
 from bridges.training.files import scratch_file
 from bridges.training.keepers import Keeper, keepers_of
+from bridges.training.migrations import migrated
 from bridges.training.nestings import decode
 from bridges.training.optimizers import Optimizer
 from bridges.training.saving import saved_weights, weight_entries
@@ -39,7 +40,8 @@ class Load:
         may_wait: bool,
         only: str | None = None,
     ) -> None:
-        self.stored, self.model, self.optimizer, self.only = stored, model, optimizer, only
+        self.model, self.optimizer, self.only = model, optimizer, only
+        self.stored = migrated(stored, saved_weights(model)) if stored.version == 1 else stored
         self.shims = {prefix: shim for prefix, shim in shims_of(model).items() if only in (None, prefix)}
         self.unbuilt = tuple(prefix for prefix, shim in self.shims.items() if not shim.guest.is_built())
         self.waiting = self.unbuilt if may_wait else ()

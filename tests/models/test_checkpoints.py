@@ -13,7 +13,7 @@ import safetensors.numpy
 import bridges as br
 from bridges.testing import assert_trees_close
 from tests import native
-from tests.guests import GUESTS, NOISY, ONE_OF_EACH, build, data, snapshot, train
+from tests.guests import BACKEND, GUESTS, NOISY, ONE_OF_EACH, build, data, snapshot, train
 from tests.models.test_optimizers import interrupt, with_own_sgd
 from tests.native import need
 
@@ -329,3 +329,21 @@ def test_a_save_never_sees_half_of_a_step():
     while thread.is_alive():
         assert len({float(array[0]) for array in safetensors.numpy.load(saved(model)).values()}) == 1
     assert model.model[0].item() == -300
+
+
+def hosting_keras_model():
+    keras = need("keras")
+    body = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))
+    body[0].requires_grad_(False)
+    return br.wrap(
+        keras.Sequential([keras.Input((2,)), br.as_keras(body), br.as_keras(keras.layers.Dense(2))])
+    )
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="only this backend had other names in version 1")
+def test_version_1_of_a_keras_model_with_hosted_layers_opens_whole():
+    model = hosting_keras_model()
+    br.load(model, Path(__file__).parent / "version-1-hosted.safetensors")
+    assert_trees_close(
+        model(np.ones((1, 2), "float32")), np.array([[-0.7607496, -0.18932675]])
+    )  # as when it was saved
