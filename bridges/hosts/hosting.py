@@ -11,12 +11,10 @@ from bridges.models.shim import Shim
 from bridges.models.wrap import wrap
 
 if TYPE_CHECKING:
-    from bridges.frameworks.thinc.host import ThincHost
-    from bridges.frameworks.torch.host import TorchHost
-
-if TYPE_CHECKING:
     from bridges.frameworks.jax.host import JaxHost
     from bridges.frameworks.keras.host import KerasHost
+    from bridges.frameworks.thinc.host import ThincHost
+    from bridges.frameworks.torch.host import TorchHost
 
 
 _Hosted_co = TypeVar("_Hosted_co", covariant=True)

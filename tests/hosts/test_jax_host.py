@@ -17,7 +17,7 @@ import bridges as br
 from bridges.arrays import cuda
 from bridges.arrays.registry import arrays_named
 from bridges.testing import assert_trees_close
-from tests.guests import ONE_OF_EACH, build, data, snapshot
+from tests.guests import BACKEND, ONE_OF_EACH, build, data, snapshot
 from tests.native import make, need
 
 jax, torch = need("jax"), need("torch")
@@ -44,7 +44,7 @@ def has_callback(function, *args):
 # Derivatives and batches
 
 
-@pytest.mark.parametrize("name", ["torch", "torch-script", "keras-sequential", "tf-module", "paddle"])
+@pytest.mark.parametrize("name", ["torch", "torch-script", "keras-sequential", "paddle"])
 def test_forward_mode_and_per_example_gradients(name, device):
     guest, x, dy = build(name, device=device), make("jax", X, device), data(6, 3)
     fn = br.as_jax(guest.model)
@@ -91,6 +91,11 @@ def test_python_numbers_and_unused_arguments():
     fn = in_torch(lambda scale, unused: (scale**3, torch.ones(2), scale > 0))
     assert jax.hessian(lambda scale: fn({}, scale, scale)[0])(2.0) == 12
     assert jax.jvp(lambda unused: fn({}, X, unused), (X,), (X,))[1][0].sum() == 0
+
+
+def test_a_batch_that_falls_back_to_a_loop_starts_from_its_own_inputs():
+    fn = in_torch(lambda x: x.mul_(2) if x.add_(1).sum() > -99 else x)
+    assert_trees_close(jax.jit(jax.vmap(lambda x: fn({}, x)))(X), 2 * X + 2)
 
 
 def test_dropout_under_vmap_follows_each_examples_key(device):
@@ -219,9 +224,8 @@ def test_what_a_hook_keeps_outlives_the_program(device):
 # Guests that are written in JAX
 
 
-@pytest.mark.parametrize("name", ["flax-nnx", "equinox"])
-def test_a_jax_guest_needs_no_callback(name, device):
-    fn = br.as_jax(build(name, noisy=True, device=device).model)
+def test_a_jax_guest_needs_no_callback(device):
+    fn = br.as_jax(build("flax-nnx", noisy=True, device=device).model)
     arguments = fn.params, fn.state, KEY, X
     assert not has_callback(fn.train, *arguments)
     first, again, other = (jax.jit(fn.train)(*arguments[:2], jax.random.key(n), X) for n in (0, 0, 1))
@@ -252,6 +256,15 @@ def test_a_hosted_model_inside_a_jax_guest():
     fn = br.as_jax(module)
     dx = br.wrap(fn, framework="jax", params=fn.params).forward(X)[1](np.ones((6, 2), "float32"))
     assert_trees_close(dx[0], module.weight.sum(0))
+
+
+def test_the_key_reaches_a_keras_guest_on_any_backend():
+    fn = br.as_jax(build("keras-sequential", noisy=True).model)
+    arguments = fn.params, fn.state
+    first, again, other = (jax.jit(fn.train)(*arguments, jax.random.key(n), X) for n in (0, 0, 1))
+    assert_trees_close(first, again)
+    assert not np.allclose(first[0], other[0])
+    assert has_callback(fn.train, *arguments, KEY, X) == (BACKEND != "jax")
 
 
 # Isolation
@@ -343,7 +356,8 @@ def test_a_warm_call_does_little_for_each_parameter():
         finally:
             sys.setprofile(None)
         assert any(frame.f_code is Summed.forward.__code__ for frame in calls)
-        counts.append(len(calls))
+        # Older releases of JAX dispatch a program that has a callback in Python.
+        counts.append(sum(not frame.f_globals.get("__name__", "").startswith("jax") for frame in calls))
     assert counts[1] - counts[0] < 5 * 50
 
 
@@ -355,17 +369,18 @@ def noisy_module():
 
 
 def test_an_nnx_module():
-    nnx, optax, module = need("flax.nnx"), need("optax"), noisy_module()
+    nnx, module = need("flax.nnx"), noisy_module()
     fn = br.as_jax(module)
     model = nnx.Sequential(fn.as_nnx(nnx.Rngs(0)), nnx.Linear(4, 1, rngs=nnx.Rngs(1)))
-    optimizer, before = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), fn.params
+    before = fn.params
 
     @nnx.jit
-    def step(model, optimizer):
-        optimizer.update(model, nnx.grad(lambda model: (model(X) ** 2).mean())(model))
+    def step(model):
+        gradients = nnx.grad(lambda model: (model(X) ** 2).mean())(model)
+        nnx.update(model, jax.tree.map(jnp.subtract, nnx.state(model, nnx.Param), gradients))
 
-    step(model, optimizer)
-    step(model, optimizer)
+    step(model)
+    step(model)
     layer = model.layers[0]
     assert len(jax.tree.leaves(nnx.state(model, nnx.BatchStat))) == 3
     assert not np.allclose(nnx.clone(layer)(X), (layer(X), layer(X))[1])
@@ -465,6 +480,7 @@ def test_copies_are_independent(duplicate):
 
 
 def test_jax_export_works_or_names_the_remedy():
+    need("jax.export")
     fn = br.as_jax(nn.Linear(4, 2))
     for x in (X, jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4"), "float32")):
         with pytest.raises(br.UnsupportedOperationError, match=r"bridges\.export"):

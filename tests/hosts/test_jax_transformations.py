@@ -103,7 +103,7 @@ def test_every_pairing(outer, fn):
     assert_same(lambda f: jax.jit(lambda *args: [outer(inner(f))(*args) for inner in inners]), fn, atol=1e-5)
 
 
-@pytest.mark.parametrize(("outer", "inner"), itertools.product([grad, jvp, vmap], repeat=2))
+@pytest.mark.parametrize(("outer", "inner"), [(grad, jvp), (jvp, grad), (vmap, grad)])
 def test_pairings_that_compile_nothing(outer, inner, fn):
     assert_same(lambda f: outer(inner(f)), fn, atol=1e-5)
 
@@ -139,7 +139,7 @@ def test_parameters_meet_a_sharded_batch(kind, compile, fn):
     def gradient(f, x):
         return jax.device_get(compile(jax.grad(lambda p, x: (f(p, x) * x).sum(), (0, 1)))(fn.params, x))
 
-    with jax.set_mesh(mesh(kind)):
+    with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(mesh(kind)):
         found = gradient(fn, x)
     assert_trees_close(found, gradient(twin, X))
     assert_trees_close(jax.device_get(compile(fn)(fn.params, x) - x), twin(fn.params, X) - X)

@@ -107,7 +107,7 @@ class Callback:
                 copy = None if open_logs else piece.clone(arrays[index])
                 if copy is None:
                     copy = Value(arrays[index], piece).to(piece, device, why="XLA reuses its buffers")
-                arrays[index] = Value(copy, piece, fresh=True)
+                arrays[index] = Value(copy, piece)
         evaluated = self.step.evaluate_into(arrays, dict(compress(zip(self.places, targets), self.is_large)))
         if self.shapes:
             check_shapes(evaluated, self.shapes)

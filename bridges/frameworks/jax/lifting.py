@@ -30,7 +30,6 @@ from bridges.models.model import Args, Kwargs, Model
 from bridges.models.passes import Pass
 from bridges.models.shim import Shim
 from bridges.models.traces import static_key
-from bridges.pipelines.combinators import frozen
 
 _Result = TypeVar("_Result")
 # The integers of a key, as an array or as constants. With None, a guest draws from its own generators.
@@ -142,7 +141,8 @@ def make_step(
     arguments, inputs = split_call(args, kwargs)
     widens = not _has_x64() and any(x.dtype == "int32" for x in inputs)
     widens = widens and any(isinstance(s, Shim) and s.arrays.has_wide_integers for _, s in model.walk())
-    return WideningForward(model, arguments, *names, **{"widens": widens} | options), inputs
+    options["widens"] = widens
+    return WideningForward(model, arguments, *names, **options), inputs
 
 
 def direct_form(model: Model) -> Model | None:
@@ -174,12 +174,8 @@ def call_split(
     if generators and key is None:
         raise ArgumentError(f"{model.name} has random generators, so it needs a key in training mode")
     if generators:
-        values.update(
-            zip(
-                generators,
-                _drawn(np.asarray(key) if type(key) is tuple else key, [values[w] for w in generators]),
-            )
-        )
+        drawn = _drawn(np.asarray(key) if type(key) is tuple else key, [values[w] for w in generators])
+        values.update(zip(generators, drawn))
     numbers = itertools.count()
 
     def callback(part: Model, run: Pass, args: Args, kwargs: Kwargs) -> tuple[Any, Array | None]:
@@ -215,8 +211,6 @@ def _key_for(key: Key, part: int) -> Key:
 def _call_part(
     part: Model, run: Pass, args: Args, kwargs: Kwargs, key: Key, store: PassStore
 ) -> tuple[Any, Array | None]:
-    if run.frozen:
-        part = frozen(part)
     given = {name: weight for name, weight in part.weights().items() if weight in run.values}
     params = {name: weight for name, weight in given.items() if weight.is_parameter}
     state = {name: weight for name, weight in given.items() if not weight.is_parameter}
@@ -225,9 +219,10 @@ def _call_part(
         thaws=True,
         has_masks=True,
         regularized=frozenset(run.regularized),
+        settings={name: getattr(run, name) for name in ("frozen", "padded", "device", "path")},
     )
     # A weight that another part trains gets no gradient from its frozen use here.
-    held = step.plan.layout.only_frozen.difference(run.thawed)
+    held = (set(params.values()) if run.frozen else step.plan.layout.only_frozen).difference(run.thawed)
     arrays = [jax.lax.stop_gradient(run.values[w]) if w in held else run.values[w] for w in params.values()]
     arrays += map(run.values.__getitem__, state.values())
     y, penalty, after = step.rebuild(call_step(step, [*inputs, *arrays, key], store=store))

@@ -1,5 +1,6 @@
 """The types of a step's arrays under `shard_map`, and on meshes with explicit axes."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ def made_alike(operands: list[Any]) -> list[Any]:
     for x, aval in zip(operands, types):
         if meshes[0].explicit_axes and (aval.sharding.mesh.empty or any(aval.sharding.spec)):
             mesh = meshes[0] if isinstance(x, jax.core.Tracer) else _concrete_mesh(operands) or meshes[0]
-            x = jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
+            x = _reshard(x, NamedSharding(mesh, PartitionSpec()))
         missing = tuple(sorted(axes - _varying(aval), key=str))
         alike.append(_vary(x, missing) if missing else x)
     return alike
@@ -46,7 +47,7 @@ def _concrete_mesh(operands: Sequence[Any]) -> Any:
     return next((each.mesh for each in shardings if isinstance(each, NamedSharding)), None)
 
 
-# JAX has renamed both of these since the oldest release that we support.
+# JAX has renamed all of these since the oldest release that we support.
 
 
 def _varying(aval: Any) -> frozenset[Any]:
@@ -56,3 +57,8 @@ def _varying(aval: Any) -> frozenset[Any]:
 def _vary(x: jax.Array, axes: tuple[Any, ...]) -> Any:
     lax: Any = jax.lax
     return lax.pcast(x, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(x, axes)
+
+
+def _reshard(x: jax.Array, sharding: NamedSharding) -> Any:
+    home = "jax.sharding" if hasattr(jax.sharding, "reshard") else "jax.experimental.shard"
+    return importlib.import_module(home).reshard(x, sharding)

@@ -24,7 +24,6 @@ from bridges.models.reachable import undoing_writes
 from bridges.models.replicas import Replica, flags_off_the_model, needs_original, rebound, view_of
 from bridges.models.shim import Shim
 
-
 # Two backward passes through one parameter at once crash Paddle.
 _one_backward = threading.RLock()
 
