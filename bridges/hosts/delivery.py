@@ -30,8 +30,11 @@ def hand_over(
             if cls not in routes:
                 routes[cls] = _route(result, host, is_shared, is_kept)
             array = result if cls is type(like) and not is_kept else routes[cls](result)
-            is_like = array is not None and type(like) is not str
-            if is_like and (like is None or (array.dtype, array.device) == (like.dtype, like.device)):
+            if (
+                array is not None
+                and type(like) is not str
+                and (like is None or (array.dtype, array.device) == (like.dtype, like.device))
+            ):
                 results[index] = array
                 continue
             source = arrays_of(result)

@@ -482,3 +482,20 @@ def test_a_warm_pass_makes_few_python_calls_for_each_parameter(make):
         return events.count("call")
 
     assert (count(br.as_torch(make(6))) - count(br.as_torch(make(1)))) / 10 < 5
+
+
+def test_the_non_public_entry_points_are_still_there():
+    from bridges.frameworks.nonpublic import find
+    from bridges.frameworks.torch import autograd, internals, parameters
+
+    assert parameters.HostedParameter in find("torch.optim.optimizer:_foreach_supported_types")
+    assert internals.batch_norm_type() is not nn.Module
+    assert autograd._record != autograd._Recorded.apply
+    assert {internals.UNSAVED, internals.LOAD_HOOKS} <= vars(nn.Module()).keys()
+    assert not internals.is_in_forward_mode()
+    assert not internals.is_recording_a_graph()
+    need("tensorflow")
+    from bridges.frameworks.tensorflow.internals import FROM_CAPSULE, TO_CAPSULE
+
+    assert find(TO_CAPSULE)
+    assert find(FROM_CAPSULE)

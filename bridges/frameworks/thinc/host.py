@@ -4,8 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import srsly
+import srsly  # type: ignore[import-untyped]
 import thinc.api
 
 from bridges.arrays import trees
@@ -51,7 +50,7 @@ class ThincHost(thinc.api.Model[Any, Any]):
         self._weights = {name: weight for name, weight in self.guest.weights().items() if not weight.is_seed}
         self._count = len(self.guest.weights())
         for name in [name for name in self._weights if name not in self._has_params]:
-            super().set_param(name, np.empty(0, "float32"))
+            super().set_param(name, self.ops.alloc1f(0))
 
     def _initialize(self, layer: thinc.api.Model[Any, Any], X: Any = None, Y: Any = None) -> None:
         if X is not None:
@@ -109,7 +108,7 @@ class ThincHost(thinc.api.Model[Any, Any]):
             dx, gradients = vjp(dY, dpenalty, retain=False)
             # Thinc copies a gradient or adds it to its own.
             found = Evaluated(list(gradients.values()))
-            arrays = hand_over(found, _arrays_for(layer), [None] * len(gradients), is_kept=False)
+            arrays: list[Any] = hand_over(found, _arrays_for(layer), [None] * len(gradients), is_kept=False)
             for name, array in zip(gradients, arrays):
                 layer.inc_grad(name, array)
             # Thinc's containers need their lengths in the gradient too.

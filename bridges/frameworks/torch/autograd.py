@@ -36,7 +36,7 @@ def call_step(step: Step, tensors: Tensors, arrays: Sequence[Tensor | None] | No
     if torch.is_grad_enabled():
         wanted = tuple([tensor is not None and tensor.requires_grad for tensor in tensors])
         if True in wanted:
-            return _record((step, wanted, arrays), *tensors)  # type: ignore[no-any-return,no-untyped-call]
+            return _record((step, wanted, arrays), *tensors)  # type: ignore[no-any-return]
     return _evaluate(step, tensors, arrays, (False,) * len(tensors))[0]
 
 

@@ -145,18 +145,18 @@ def call_outside_the_graph(reason: str, function: Callable[..., Any], *args: Any
     """Keep `torch.compile` out of a call. With `fullgraph=True`, newer releases show the reason."""
     if _NAMES_ITS_BREAKS:
         torch._dynamo.graph_break(msg=reason)
-    return torch.compiler.disable(function)(*args)  # type: ignore[no-untyped-call]
+    return torch.compiler.disable(function)(*args)
 
 
 def batch_norm_type() -> type:
     """Return the class by which torch's tools recognise batch normalisation."""
-    return find("torch.nn.modules.batchnorm:_BatchNorm") or torch.nn.Module  # type: ignore[no-any-return]
+    return find("torch.nn.modules.batchnorm:_BatchNorm") or torch.nn.Module
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` for use outside `torch.func`, without the wrapper that visits each argument."""
     apply = vars(find("torch._C:_FunctionBase") or object).get("apply")
-    return function.apply if apply is None else apply.__get__(None, function)  # type: ignore[no-any-return]
+    return function.apply if apply is None else apply.__get__(None, function)
 
 
 def allow_foreach(cls: type) -> None:

@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 class _Stage(NamedTuple):
     """The stand-ins for one shim: its root, and its layers by their paths inside it."""
 
-    root: nn.Module
+    root: Any  # This is a weak proxy, since the root may be the host.
     layers: dict[str, GuestLayer]
     has_layer_modes: bool
 

@@ -114,7 +114,7 @@ _tensors: weakref.WeakValueDictionary[tuple[Weight, bool], Tensor] = weakref.Wea
 class HostedParameter(nn.Parameter):
     """A parameter that tells its guest of what torch keeps no count of: `.data`, and freezing."""
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         if (link := _links.get(self)) is not None and not link.is_stepping:
             LinkedTensors([self]).synchronize(before_writing=True)
@@ -130,9 +130,9 @@ class HostedParameter(nn.Parameter):
             link.guest.set_trainable(link.shared.weight, flag)
             link.guest_trained = link.shared.weight.trainable
 
-    requires_grad = property(_REQUIRES_GRAD.__get__, _set_requires_grad)  # type: ignore[assignment]
+    requires_grad = property(_REQUIRES_GRAD.__get__, _set_requires_grad)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "HostedParameter":  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> "HostedParameter":
         self._set_requires_grad(requires_grad)
         return self
 

@@ -18,17 +18,14 @@ from bridges.frameworks.torch.autograd import call_step, is_pure
 from bridges.frameworks.torch.mounting import Mounted
 from bridges.frameworks.torch.parameters import LinkedTensors
 from bridges.hosts.steps import Arguments, Forward, split_call
+from bridges.models.locks import hold_for_writing
 from bridges.models.model import Args, Kwargs, Model, Stage
 from bridges.models.plans import Layout
 from bridges.models.shim import Shim
 
 
 class ForeignPart:
-    """What stays the same from one call of a part to the next.
-
-    Attributes:
-        last_pass: Gives the last call's step for as long as its backward pass is still to come.
-    """
+    """What stays the same from one call of a part to the next."""
 
     def __init__(
         self, model: Model, mounted: Mounted, dtype: torch.dtype | None, thawable: set[Weight]
@@ -45,9 +42,9 @@ class ForeignPart:
         self.tensors = [places[w].tensor if w in places else w.holder for w in self.weights.values()]
         self._own = [None] * len(self.tensors)
         self._swappable = {name: places[weight] for name, weight in weights.items() if weight in places}
-        self.linked = LinkedTensors(place.tensor for place in self._swappable.values())
-        self.has_state = not self._swappable.keys() <= self.weights.keys()
-        self.locks = [shim.lock for shim in self.shims]
+        self._linked = LinkedTensors(place.tensor for place in self._swappable.values())
+        self._has_state = not self._swappable.keys() <= self.weights.keys()
+        self._is_restless = True  # Whether weights have lately moved, and so may move again during a call.
         self._has_seeds = any(weight.is_seed for weight in weights.values())
         self._draws = any(shim.arrays is not ARRAYS and shim.arrays.mutable for shim in self.shims)
         self._always_trains = any(shim.training is True for shim in self.shims)
@@ -56,13 +53,29 @@ class ForeignPart:
         own = next(floats, torch.float64 if dtype is torch.float64 else torch.float32)
         self._cast = None if dtype in (None, own) else (dtype, own)
         self._layout: Layout | None = None
-        self.last_pass: Callable[[], object] = type(None)
+        # This gives the last call's step for as long as its backward pass is still to come.
+        self._last_pass: Callable[[], object] = type(None)
 
     def is_stale(self) -> bool:
         """Tell whether a torch module in the part has other parameters now."""
         return any(map(is_not, map(call, self._torch_finders), self._torch_weights))
 
     def __call__(
+        self, args: Args, kwargs: Kwargs, training: bool, *options: Any
+    ) -> tuple[Any, Tensor | None]:
+        """Call the part, with both sides' weights in step before and after. The `options` are `_call`'s."""
+        # An update by hand announces nothing, so each pass that may lead to one prepares for it.
+        may_write = torch.is_grad_enabled() and self._last_pass() is None
+        has_moved = self._linked.synchronize(may_write, is_routine=True)
+        if not (has_moved or self._is_restless or self._has_state):
+            return self._call(args, kwargs, training, *options)
+        # The call may move weights: it replaces statistics, and TensorFlow copies a table that it looks up.
+        with hold_for_writing([shim.lock for shim in self.shims] if training and self._has_state else ()):
+            results = self._call(args, kwargs, training, *options)
+            self._is_restless = self._linked.synchronize() or has_moved
+        return results
+
+    def _call(
         self,
         args: Args,
         kwargs: Kwargs,
@@ -98,7 +111,7 @@ class ForeignPart:
         rest = (*(state or {}).values(), self._key(pure) if trains else None)
         if state is None:
             step.layout = self._layout = self._layout or step.plan.layout
-        self.last_pass = weakref.ref(step)
+        self._last_pass = weakref.ref(step)
         y, penalty, new_state = step.rebuild(
             self._cast_results(call_step(step, (*inputs, *tensors, *rest), (*inputs, *given, *rest)))
         )
