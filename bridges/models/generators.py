@@ -10,6 +10,8 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from bridges.arrays.transfers import open_logs
+from bridges.autodiff.values import Value, as_value
 from bridges.autodiff.weights import Weight
 from bridges.models.calls import Call, CannotBatch, Result
 from bridges.models.locks import GroupLock
@@ -103,6 +105,7 @@ class Randomness:
                 suspects = self.generators if self._could_draw.get(training, True) else self.of_framework
                 watched = [generator for generator in suspects if generator not in used]
                 run = work
+                spares = list(map(_spare, call.leaves)) if call.writes and watched else call.leaves
                 if training not in self._could_draw and not set(used) <= set(self.of_framework):
                     run = functools.partial(self._run_and_ask, work, training)
                 result, moved = _watching(
@@ -114,6 +117,7 @@ class Randomness:
                     break
                 used = self._used[training] = [*used, *moved]
                 call.values.update(values)
+                call.leaves[:] = spares
         if used and call.batch is not None:  # Each example needs numbers of its own.
             raise CannotBatch
         return result
@@ -121,6 +125,15 @@ class Randomness:
     def _run_and_ask(self, work: Callable[[], Result | None], training: bool) -> Result | None:
         result, self._could_draw[training] = run_and_ask(work)
         return result
+
+
+def _spare(leaf: Any) -> Any:
+    """Return a copy of an input, for a call that may write to it and then be made again."""
+    value = as_value(leaf)
+    if type(value) is not Value:
+        return leaf
+    copy = None if open_logs else value.arrays.clone(value.array)
+    return value.to(value.arrays, value.device, why="the call may be made again") if copy is None else copy
 
 
 def _watching(generators: list[Generator], work: Callable[[], _Result]) -> tuple[_Result, list[Generator]]:

@@ -116,6 +116,10 @@ def test_a_repeat_draws_the_same_numbers(draw):
         assert_trees_close([pull(X)[0], pull(X)[0]], [y, y])
 
 
+def test_a_call_that_is_made_again_to_follow_its_key_starts_from_its_own_inputs():
+    assert_trees_close(in_torch(lambda x: x.add_(1) + 0 * torch.rand(1))({}, X), X + 1)
+
+
 def test_a_repeat_that_differs_raises():
     class Counter(nn.Linear):
         count = 0
