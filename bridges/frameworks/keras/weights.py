@@ -40,7 +40,9 @@ def find_weights(found: Mapping[str, Any]) -> dict[str, Weight]:
     ]:
         if isinstance(variable, ARRAYS.types) and not isinstance(variable, keras.KerasTensor):
             weight = weights[path] = backend.weight_for_variable(variable)
-            weight.is_parameter = id(variable) in parameters or variable.trainable
+            mirrored = getattr(variable, "weight", None)  # A hosted parameter stays one while it is frozen.
+            is_hosted_parameter = isinstance(mirrored, Weight) and mirrored.is_parameter
+            weight.is_parameter = id(variable) in parameters or variable.trainable or is_hosted_parameter
             weight.is_seed = id(variable) in generators
             weight.is_saved = id(variable) not in metrics
             weight.switch = variable
