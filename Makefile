@@ -31,10 +31,12 @@ examples: $(READY)
 installs: $(READY)
 	$(BIN)/pytest -q -m installs -k "$(ONLY)" tests/test_installs.py
 
-# The tests on the oldest releases that pyproject.toml allows. Frameworks with no release of that time are skipped.
+# The tests on the oldest releases that pyproject.toml allows. jax2onnx needs a later JAX, so its tests are skipped.
+# --no-deps: tf_keras would pull in full TensorFlow over tensorflow-cpu, and Paddle a later safetensors.
 oldest:
 	$(PYTHON) -m venv --clear build/oldest
 	build/oldest/bin/pip install --quiet -r requirements-oldest.txt .
+	build/oldest/bin/pip install --quiet --no-deps tf_keras==2.18.0 paddlepaddle==3.3.1
 	BRIDGES_SKIP_MISSING=1 build/oldest/bin/pytest -q -n 2
 
 # The tests on the newest releases. Paddle lags behind Python, and Flax behind JAX, so theirs are skipped.

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 
@@ -15,6 +16,7 @@ import hypothesis
 import pytest
 
 import bridges as br
+from tests.native import need
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -38,6 +40,13 @@ def ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _let_old_keras_fit_on_jax():
+    """The `fit` of Keras 3.8 opens `jax.spmd_mode`, which only matters across processes and is gone in JAX 0.6."""
+    if os.environ.get("KERAS_BACKEND") == "jax" and need("keras").__version__.startswith("3.8."):
+        need("jax").spmd_mode = contextlib.nullcontext
 
 
 @pytest.fixture(scope="session")

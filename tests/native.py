@@ -30,9 +30,10 @@ def need(module):
 
 
 def need_release(module, release, feature):
-    """Skip the test on a release of a framework that itself lacks the feature."""
-    if Version(need(module).__version__).release < Version(release).release:
-        pytest.skip(f"{module} has {feature} only since {release}")
+    """Skip the test before this release of a framework, because the oldest one itself lacks the feature."""
+    installed = need(module).__version__
+    if Version(installed).release < Version(release).release:
+        pytest.skip(f"{module} {installed} lacks {feature}")
 
 
 def need_use_counts():

@@ -18,6 +18,15 @@ def test_keras_gelu_and_a_mask_that_crosses_another_stage(path):
     assert_serves(path, {"inputs": ids}, output=model(ids))
 
 
+def test_a_torch_batch_norm_uses_its_running_statistics(path):
+    torch = need("torch")
+    norm, x = torch.nn.BatchNorm1d(4), data(7, 4, 3)
+    norm(5 * torch.tensor(x) + 2)
+    norm.weight.data, norm.bias.data = torch.tensor(data(2, 4))
+    br.export(norm, path, x[:2])
+    assert_serves(path, {"input": x}, output=norm.eval()(torch.tensor(x)).detach().numpy())
+
+
 def test_a_keras_model_with_a_guest_inside(path):
     keras, tf = need("keras"), need("tensorflow")
     normalization, inputs = keras.layers.Normalization(), keras.Input((4,))

@@ -12,7 +12,7 @@ from bridges.frameworks import nonpublic
 from bridges.frameworks.keras import internals
 from bridges.testing import assert_trees_close
 from tests.guests import BACKEND, build, data, randomize, snapshot
-from tests.native import need
+from tests.native import need, need_release
 
 need(BACKEND)
 keras = need("keras")
@@ -37,6 +37,8 @@ def regularized():
 
 @pytest.mark.parametrize("uses", [1, 2])
 def test_penalties_and_constraints_act_as_in_fit(uses):
+    if uses > 1 and keras.backend.backend() == "jax":
+        need_release("keras", "3.9", "a fit on JAX that counts the losses of each use of a Sequential")
     ours, twin, target = regularized(), regularized(), data(6, 4, seed=1)
     twin.set_weights(ours.get_weights())
 

@@ -179,8 +179,9 @@ class KerasHost(keras.Layer):
             y = (self.compute_output_spec if is_symbolic else self.call)(structure.unflatten(aliases))
         return trees.map_leaves(internals.get_mask, y)
 
-    def _set_mask_metadata(self, *args: Any, **kwargs: Any) -> None:
+    def _set_mask_metadata(self, inputs: Any, outputs: Any, previous_mask: Any) -> None:
         """Keras would ask `compute_mask` after each call that has left an output without a mask."""
+        masks.connect(outputs)
 
     # Shapes
 

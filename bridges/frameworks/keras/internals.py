@@ -22,6 +22,8 @@ UNCOMPILED = {"compiled": False} | dict.fromkeys(
     """
     train_function test_function predict_function optimizer loss history
     _compile_loss _compile_metrics _compile_config
+    _trainable_variable_shardings _non_trainable_variable_shardings
+    _optimizer_variable_shardings _metrics_variable_shardings
     """.split()  # noqa: SIM905
 )
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
+
 from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.autodiff.values import Masked
@@ -49,3 +51,22 @@ def with_mask_passed_on(node: Any, mask: Array) -> Any:
         return Masked(leaf, mask) if len(shape) > len(axes) and shape[: len(axes)] == axes else leaf
 
     return trees.map_leaves(pair, node)
+
+
+@keras.saving.register_keras_serializable("bridges")
+class MaskOf(keras.Operation):
+    """Gives the mask that a tensor carries, as a node of a functional model."""
+
+    def call(self, x: Array) -> Array | None:
+        return internals.get_mask(x)
+
+    def compute_output_spec(self, x: Any) -> Any:
+        mask = internals.get_mask(x)
+        return keras.KerasTensor(x.shape[:-1] if mask is None else mask.shape, "bool")
+
+
+def connect(outputs: Any) -> None:
+    """Make the masks of symbolic outputs part of the graph. Older releases pass a mask on as an edge of it."""
+    for leaf in keras.tree.flatten(outputs):
+        if isinstance(leaf, keras.KerasTensor) and internals.get_mask(leaf) is not None:
+            internals.set_mask(leaf, MaskOf()(leaf))

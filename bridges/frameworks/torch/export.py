@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from bridges.arrays.registry import frameworks_of
+from bridges.clashes import release
 from bridges.export.attributes import SavedAttributes
 from bridges.export.exporter import OPSET, Argument, FlatFunction, Traced, silencing
 from bridges.frameworks.torch.guests import ModuleGuest
@@ -82,18 +83,36 @@ class _Stage(nn.Module):
         self.function = function
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        with _SkippingDetach(), _keeping_len_open():
+        with _AvoidingCrashes(), _keeping_len_open():
             # A guest may write to its inputs, which a graph may not.
             return [torch.as_tensor(y) for y in self.function([x.clone() for x in tensors])]
 
 
-class _SkippingDetach(TorchFunctionMode):
-    """`torch.export` crashes on a constant that is detached and then not used. No gradient is wanted anyway."""
+class _AvoidingCrashes(TorchFunctionMode):
+    """Replaces the functions on which torch's exporter crashes."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        return args[0] if func is torch.Tensor.detach else func(*args, **(kwargs or {}))
+        return _REPLACED.get(func, func)(*args, **(kwargs or {}))
+
+
+def _batch_norm_as_arithmetic(
+    x: torch.Tensor, mean: Any, variance: Any, *, weight: Any, bias: Any, **options: Any
+) -> torch.Tensor:
+    if options["training"]:
+        return nn.functional.batch_norm(x, mean, variance, weight, bias, **options)
+    shape = (-1, *[1] * (x.ndim - 2))
+    scale = torch.rsqrt(variance + options["eps"]) * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    y: torch.Tensor = x * scale.reshape(shape) + shift.reshape(shape)
+    return y.to(x.dtype)
+
+
+# The exporter fails on a constant that is detached and then not used. No gradient is wanted anyway.
+_REPLACED: dict[Callable[..., Any], Callable[..., Any]] = {torch.Tensor.detach: lambda x: x}
+if release(torch.__version__) < (2, 9):  # torch 2.6 miscounts the outputs of ONNX's own batch norm.
+    _REPLACED[nn.functional.batch_norm] = _batch_norm_as_arithmetic
 
 
 @contextmanager
