@@ -179,7 +179,7 @@ def test_the_support_table_is_true():
     rows = [
         line.split("|")[1:-1]
         for line in (native.ROOT / "docs/hosts.md").read_text().splitlines()
-        if "| yes" in line
+        if "guests | yes" in line
     ]
     assert len(rows) == len(GUESTS)
     for name, (_, *cells) in zip(GUESTS, rows):
