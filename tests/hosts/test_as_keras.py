@@ -221,6 +221,19 @@ def test_a_tape_outside_a_graph_gets_every_gradient():
 
 
 @on_tensorflow
+@pytest.mark.parametrize("compiled", [False, True])
+def test_forward_mode_is_refused_at_once(compiled):
+    tf, layer = need("tensorflow"), br.as_keras(Twins().dense("torch", 4, 4)[0])
+
+    def tangent(x):
+        with tf.autodiff.ForwardAccumulator(x, x) as accumulator:
+            return accumulator.jvp(layer(x))
+
+    with pytest.raises(br.UnsupportedOperationError, match="forward mode"):
+        (tf.function(tangent, autograph=False) if compiled else tangent)(tf.constant(X))
+
+
+@on_tensorflow
 def test_a_strategy_with_two_replicas_is_refused_at_once():
     strategy = need("tensorflow").distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with strategy.scope(), pytest.raises(br.UnsupportedOperationError, match="DistributedDataParallel"):

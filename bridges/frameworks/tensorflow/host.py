@@ -138,7 +138,13 @@ def _without_mirrors(arrays: Sequence[Any]) -> tuple[list[Any], list[MirrorGroup
 def _sources(arrays: Sequence[Any]) -> list[Any]:
     """Return the tensor by which a tape knows each array, or None if it has no gradient."""
     tensors = (x.unchecked() if type(x) is MirrorVariable else x for x in arrays)
-    return [x if is_float(x) else None for x in tensors]
+    sources = [x if is_float(x) else None for x in tensors]
+    if internals.have_tangents(sources):
+        raise UnsupportedOperationError(
+            "TensorFlow's forward mode cannot pass through another framework's stage. Use a GradientTape, or "
+            "Keras's torch or JAX backend"
+        )
+    return sources
 
 
 def _spread(items: Iterable[Any], flags: Sequence[bool]) -> list[Any]:

@@ -25,6 +25,7 @@ TO_CAPSULE = "tensorflow.python.pywrap_tfe:TFE_ToDlpackCapsule"
 FROM_CAPSULE = "tensorflow.python.pywrap_tfe:TFE_FromDlpackCapsule"
 RESOURCE_VARIABLE = "tensorflow.python.ops.resource_variable_ops:ResourceVariable"
 RECORD = "tensorflow.python.eager.record"
+PACK_TANGENTS = "tensorflow.python.eager.forwardprop_util:pack_tangents"
 EXIT_CALLBACK = "tensorflow.python.framework.ops:add_exit_callback_to_default_func_graph"
 
 _Found = TypeVar("_Found")
@@ -171,6 +172,12 @@ def are_watched(tensors: Sequence[tf.Tensor | None]) -> list[bool]:
     """Tell for each tensor whether an open tape may be following it."""
     ask = find(f"{RECORD}:should_record_backprop") or bool
     return [x is not None and bool(ask([x])) for x in tensors]
+
+
+def have_tangents(tensors: Sequence[tf.Tensor | None]) -> bool:
+    """Tell whether a `ForwardAccumulator` is following any of the tensors."""
+    pack = find(PACK_TANGENTS)
+    return pack is not None and bool(pack([x for x in tensors if x is not None])[1])
 
 
 def with_own_tape_gradient(
