@@ -88,7 +88,7 @@ def test_torchs_compilers_take_an_all_torch_guest():
     for model in (net, br.chain(*net)):
         module = br.as_torch(model)
         assert_trees_close(torch.jit.trace(module, X)(x), net(x))
-        assert_trees_close(torch.export.export(module, (X,)).module()(x), net(x))
+        assert_trees_close(torch.export.export(module, (X,), strict=False).module()(x), net(x))
     assert_trees_close(torch.jit.script(br.as_torch(net))(x), net(x))
     assert_trees_close(torch.compile(br.as_torch(net), fullgraph=True, backend="eager")(x), net(x))
 
@@ -136,7 +136,7 @@ def test_what_would_be_ignored_is_refused():
     for record in (
         lambda module, x: make_fx(module)(*x),
         torch.jit.trace,
-        torch.export.export,
+        lambda module, x: torch.export.export(module, x, strict=False),
         lambda module, _: torch.jit.script(module),
     ):
         with pytest.raises(br.UnsupportedOperationError, match=r"bridges\.export"):

@@ -37,6 +37,8 @@ class Mirror(keras.Variable):
         # torch lists a layer's parameters by their names, and allows no dot in one.
         name = name.replace("/", "_").replace(".", "_" if keras.backend.backend() == "torch" else ".")
         super().__init__(storage, trainable=self.can_train and self._flag, autocast=False, name=name)
+        if backend.has_variables:  # Older releases make a variable of their own from the one they are given.
+            internals.set_own_value(self, storage)
         self.weight, self.guest, self.backend = weight, guest, backend
 
     @property
