@@ -3,15 +3,19 @@
 torch and Paddle both build models so. This module imports neither.
 """
 
+import functools
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from bridges.models.reachable import reachable
-from bridges.models.tracing.places import PLAIN, Attributes, Items, Snapshot
+from bridges.models.tracing.places import PLAIN, Attributes, Items, Place, Snapshot
 
 IS_TRAINING = attrgetter("training")
+_CACHED_FUNCTION = type(functools.cache(len))
 
 
 class Library(NamedTuple):
@@ -62,8 +66,10 @@ class ModuleTree:
         self._ignored = {"training", library.children, *library.weights}
         self.links: list[list[str]] = [[] for _ in self.modules]
         self._obstacles: set[int] = set()
-        self._attributes = [self._inspect(index) for index in range(len(self.modules))]
-        self._attributes_changed = Snapshot(self._attributes).has_changed
+        classes = {cls for module in self.modules for cls in type(module).__mro__} - {*library.base.__mro__}
+        self._has_fixed_code = any(map(self._is_tied_to_tree, classes))
+        self._places = [self._inspect(index) for index in range(len(self.modules))]
+        self._attributes_changed = Snapshot(list(chain.from_iterable(self._places))).has_changed
 
     def _tables(self, *names: str) -> list[dict[Any, Any]]:
         tables = (vars(module).get(name) for module in self.modules for name in names)
@@ -74,20 +80,34 @@ class ModuleTree:
     @property
     def is_replicable(self) -> bool:
         if self._attributes_changed():
-            for index, place in enumerate(self._attributes):
-                if place.changes():
-                    self._attributes[index] = self._inspect(index)
-            self._attributes_changed = Snapshot(self._attributes).has_changed
+            for index, places in enumerate(self._places):
+                if any(place.changes() for place in places):
+                    self._places[index] = self._inspect(index)
+            self._attributes_changed = Snapshot(list(chain.from_iterable(self._places))).has_changed
             self.views.clear()
             self.flags.clear()
             self.idle_replicas = {}  # A call that is running returns its replica to the old dict.
-        return not self._obstacles
+        return not (self._obstacles or self._has_fixed_code)
 
-    def _inspect(self, index: int) -> Attributes:
+    def written(self) -> list[tuple[Place, str]]:
+        """Return the attributes that have been set since the last inspection, and the containers filled since."""
+        places = chain.from_iterable(self._places) if self._attributes_changed() else ()
+        return [(place, name) for place in places for name in place.changes()]
+
+    def _is_tied_to_tree(self, cls: type) -> bool:
+        """Whether a class's methods get at the tree past `self`: by a global, a closure or a cache."""
+        members = [value.fget if type(value) is property else value for value in vars(cls).values()]
+        is_cached = any(type(member) is _CACHED_FUNCTION for member in members)
+        return is_cached or self._leads_here([each for each in members if type(each) is types.FunctionType])
+
+    def _inspect(self, index: int) -> list[Place]:
         module = self.modules[index]
         place, links, derived = Attributes(module, self._ignored), [], self.library.derived(module)
         is_blocked = bool(place.fields.keys() - {"__class__"}) or hasattr(type(module), "__del__")
+        places: list[Place] = [place]
         for name, value in place.before.items():
+            if type(value) in (list, dict, OrderedDict) and not value and "_hooks" not in name:
+                places.append(Items(value))  # A cache begins empty, and may come to hold parts of the tree.
             is_idle = name in derived or (name.endswith("_hooks") and name not in self.library.hooks)
             is_empty = isinstance(value, PLAIN) or (isinstance(value, dict | set) and not value)
             if not (is_idle or is_empty) and self._leads_here(value):
@@ -96,7 +116,7 @@ class ModuleTree:
         self.links[index] = links
         is_blocked = is_blocked or not self.library.can_replicate(module)
         (self._obstacles.add if is_blocked else self._obstacles.discard)(index)
-        return place
+        return places
 
     def _leads_here(self, value: Any) -> bool:
         found = reachable([value], lambda node: isinstance(node, self.library.base))

@@ -1,11 +1,13 @@
 """Walks the Python objects that a model's code can get at, apart from libraries' own."""
 
 import contextlib
+import dis
 import functools
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from operator import is_not
 from typing import Any
 
 from bridges.arrays.registry import arrays_of
@@ -65,7 +67,29 @@ def _globals_of(function: types.FunctionType) -> list[str]:
     file = function.__code__.co_filename
     if "site-packages" in file or "dist-packages" in file or file.startswith(sys.base_prefix + "/lib"):
         return []
-    return [name for name in function.__code__.co_names if name in function.__globals__]
+    return [name for name in _global_names(function.__code__) if name in function.__globals__]
+
+
+@functools.lru_cache(1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    inner = (_global_names(value) for value in code.co_consts if type(value) is types.CodeType)
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+    return frozenset(own).union(*inner)
+
+
+def replace_within(roots: Iterable[Any], replace: Callable[[Any], Any]) -> None:
+    """Put `replace(value)` in the place of each value that `roots` hold, or lead to."""
+    for node in reachable(roots):
+        place = None if isinstance(node, tuple | frozenset) else _place_of(node, _is_closed)
+        if isinstance(place, Items):
+            old, place.before = place.before, list(map(replace, place.before))
+            if any(map(is_not, old, place.before)):
+                place.restore("")
+        elif place is not None:
+            for name, value in place.before.items():
+                if (new := replace(value)) is not value:
+                    place.before[name] = new
+                    place.restore(name)
 
 
 @contextlib.contextmanager

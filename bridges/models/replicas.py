@@ -10,13 +10,15 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain, islice
 from operator import is_not
-from typing import Any
+from typing import Any, TypeVar
 
 from bridges.models.guest import owner_of
 from bridges.models.modules import IS_TRAINING, ModuleTree
+from bridges.models.reachable import replace_within
 
 _MISSING = object()
 _MAX_VIEWS = 16
+_Result = TypeVar("_Result")
 
 Replacements = Sequence[tuple[int, str, str, Any]]  # Each is a module's index, a table, a name and a tensor.
 
@@ -146,6 +148,28 @@ class Replica:
             target[name] = _redirect(value, dict(zip(map(id, self.modules), self.originals)))
 
 
+def take_back(tree: ModuleTree, modules: Sequence[Any], weights: Iterable[tuple[Any, Any]] = ()) -> None:
+    """Where a call has kept its stand-ins in the user's model, as a cache does, put the user's own objects.
+
+    Args:
+        modules: The modules of the view or replica that ran.
+        weights: Pairs of a tensor that it ran on and the user's own.
+    """
+    written = tree.written()
+    if not written:
+        return
+    own = {id(stand_in): original for stand_in, original in chain(zip(modules, tree.modules), weights)}
+    roots = []
+    for place, name in written:
+        if not name:
+            roots.append(place.owner)
+        elif name in (names := vars(place.owner)):
+            roots.append(names[name])
+            if (original := _redirect(roots[-1], own)) is not roots[-1]:
+                names[name] = roots[-1] = original
+    replace_within(roots, functools.partial(_redirect, twins=own))
+
+
 def rebound(model: Any, root: Any) -> Any:
     """Return what stands for `model`, a module or its method, in the view or replica with this root."""
     owner = owner_of(model)
@@ -164,8 +188,8 @@ def _redirect(value: Any, twins: Mapping[int, Any]) -> Any:
     return twins.get(id(value), value)
 
 
-def view_of(tree: ModuleTree, flags: tuple[bool, ...]) -> Any:
-    """Return the root of a view with these flags. The tree must have no links, which a view cannot redirect."""
+def view_of(tree: ModuleTree, flags: tuple[bool, ...]) -> list[Any]:
+    """Return the modules of a view with these flags. The tree must have no links, which a view cannot redirect."""
     views = tree.views.get(flags)
     # A `forward` that calls `train` on a part must not decide the mode of later calls.
     if views is None or tuple(map(IS_TRAINING, views)) != flags:
@@ -184,7 +208,18 @@ def view_of(tree: ModuleTree, flags: tuple[bool, ...]) -> Any:
         if len(tree.views) >= _MAX_VIEWS:
             tree.views.clear()
         tree.views[flags] = views
-    return views[0]
+    return views
+
+
+def on_view(tree: ModuleTree, flags: tuple[bool, ...], work: Callable[[Any], _Result]) -> _Result:
+    """Call `work` with the root of a view that has these flags."""
+    views = view_of(tree, flags)
+    references = sum(map(sys.getrefcount, views))
+    try:
+        return work(views[0])
+    finally:
+        if sum(map(sys.getrefcount, views)) != references:
+            take_back(tree, views)
 
 
 class _Unregistered:

@@ -63,6 +63,58 @@ def test_threads_in_other_modes_and_on_other_parameters_get_their_own_results(na
     assert not model.gradients()
 
 
+class Listing(nn.Module):
+    """Lists its parts at its first call, and keeps the list in the way that `kind` names."""
+
+    def __init__(self, kind):
+        super().__init__()
+        torch.manual_seed(0)
+        self.kind, self.kept, self.linear, self.norm = kind, [], nn.Linear(4, 3), nn.BatchNorm1d(3)
+
+    def forward(self, x):
+        weight, norm = self.parts()
+        return norm(x @ weight.T)
+
+    def parts(self):
+        if not self.kept and self.kind == "filled":
+            self.kept += self.linear.weight, self.norm
+        elif not self.kept:
+            self.kept = [self.linear.weight, self.norm]
+        return self.kept
+
+
+class CachedListing(Listing):
+    @functools.cache  # noqa: B019
+    def parts(self):
+        return self.linear.weight, self.norm
+
+
+LISTED = {}
+
+
+class GlobalListing(Listing):
+    def parts(self):
+        return LISTED[self.kind].linear.weight, LISTED[self.kind].norm
+
+
+@pytest.mark.parametrize("begins_pure", [False, True])
+@pytest.mark.parametrize(
+    ("cls", "kind"),
+    [(Listing, "filled"), (Listing, "assigned"), (CachedListing, ""), (GlobalListing, "global")],
+)
+def test_a_model_may_keep_references_to_its_own_parts(cls, kind, begins_pure):
+    net, twin = LISTED.setdefault(kind, cls(kind)) if kind == "global" else cls(kind), Listing("")
+    net.load_state_dict(twin.state_dict())
+    model, x = br.wrap(net), torch.tensor(X)
+    if not begins_pure:
+        assert_trees_close(model(x), twin.eval()(x).detach())
+    for scale in (2, 3):
+        params = {"linear.weight": scale * twin.linear.weight.detach()}
+        y = model.apply((x,), params=params, training=False)[0]
+        assert_trees_close(y, twin.eval()(scale * x).detach())
+    assert_trees_close(net(x).detach(), twin.train()(x).detach())
+
+
 class Paused(nn.Linear):
     """Stops inside each call until `gate` lets it go on."""
 

@@ -21,7 +21,7 @@ from bridges.models.guest import Guest, Mode, Outputs, mode_at, owner_of
 from bridges.models.locks import lock_of
 from bridges.models.modules import IS_TRAINING, Library, ModuleTree
 from bridges.models.reachable import undoing_writes
-from bridges.models.replicas import Replica, flags_off_the_model, needs_original, rebound, view_of
+from bridges.models.replicas import Replica, flags_off_the_model, needs_original, on_view, rebound, take_back
 from bridges.models.shim import Shim
 
 # Two backward passes through one parameter at once crash Paddle.
@@ -199,9 +199,9 @@ class PaddleShim(Shim):
                 call, lambda call: self._run(call, guest.model, {}), lambda: tree.switch(training)
             )
         if not call.values and not any(tree.links):
-            return self._run(
-                call, rebound(guest.model, guest.owner if flags == before else view_of(tree, flags)), {}
-            )
+            if flags == before:
+                return self._run(call, guest.model, {})
+            return on_view(tree, flags, lambda root: self._run(call, rebound(guest.model, root), {}))
 
         # Paddle counts no writes, so a layer that writes to its weights must get copies.
         tensors = {weight: array.detach().clone() for weight, array in call.values.items()}
@@ -218,6 +218,7 @@ class PaddleShim(Shim):
                 replica.write_back(index, table, name, value)
             elif not given[index, table, name].is_parameter:
                 call.values[given[index, table, name]] = value.detach()
+        take_back(tree, replica.modules, ((x, weight.holder) for weight, x in tensors.items()))
         return result
 
     def _run(self, call: Call, model: Callable[..., Any], tensors: Mapping[Weight, Array]) -> Result:

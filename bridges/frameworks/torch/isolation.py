@@ -15,7 +15,7 @@ from bridges.frameworks.torch.guests import LIBRARY, ModuleGuest
 from bridges.frameworks.torch.weights import TorchWeight, versions
 from bridges.models.calls import Call, CannotBatch
 from bridges.models.guest import Inputs, Outputs
-from bridges.models.replicas import Replica
+from bridges.models.replicas import Replica, take_back
 
 _MAX_IDLE_REPLICAS = 8
 _DATA: Any = torch.Tensor.data
@@ -110,6 +110,8 @@ def call_replica(
     outputs = guest.call_on(replica.modules[0], inputs)
     state = {weight: tensor for weight, tensor in tensors.items() if not weight.is_parameter}
     if not any(tree.links) and replica.is_unchanged() and not replica.is_held_elsewhere():
+        if not guest.is_stock:
+            take_back(tree, replica.modules, zip(tensors.values(), map(_own_tensor, tensors)))
         replica.refill(repeat(None))
         if len(idle) < _MAX_IDLE_REPLICAS:
             idle[kind] = replica
@@ -124,7 +126,12 @@ def call_replica(
             index in waking and name == "dropout"
         ):
             replica.write_back(index, table, name, _lasting(value, call))
+    take_back(tree, replica.modules, zip(tensors.values(), map(_own_tensor, tensors)))
     return outputs, state
+
+
+def _own_tensor(weight: Any) -> Any:
+    return weight.holder if isinstance(weight, TorchWeight) else getattr(weight.module, weight.name)
 
 
 def _lasting(value: Any, call: Call) -> Any:
@@ -133,7 +140,7 @@ def _lasting(value: Any, call: Call) -> Any:
         return (
             type(value)(_lasting(item, call) for item in value) if any(map(torch.is_tensor, value)) else value
         )
-    if not isinstance(value, torch.Tensor) or call.is_direct:
+    if not isinstance(value, torch.Tensor) or isinstance(value, _Lent) or call.is_direct:
         return value
     if call.batch is not None:
         raise CannotBatch

@@ -24,7 +24,7 @@ from bridges.frameworks.torch.weights import versions
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Inputs, Outputs, owner_of
 from bridges.models.modules import IS_TRAINING
-from bridges.models.replicas import flags_off_the_model, view_of
+from bridges.models.replicas import flags_off_the_model, on_view
 from bridges.models.shim import Shim
 
 _HOLDER, _REQUIRES_GRAD = attrgetter("holder"), attrgetter("holder.requires_grad")
@@ -92,7 +92,7 @@ class PyTorchShim(Shim):
                 return self._execute_in_place(guest, call, waking)
             if needs_replica or any(tree.links):
                 return self._execute_replica(guest, call, flags, needs_leaves or call.is_trial, waking)
-            return self._run(call, view_of(tree, flags), None)
+            return on_view(tree, flags, functools.partial(self._run, call, runner=None))
         except RuntimeError as error:
             if self._differentiates or call.is_direct or not _came_from_autograd(error):
                 _explain(error)
