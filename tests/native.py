@@ -138,6 +138,7 @@ def address(x):
     if framework == "tensorflow":
         from bridges.arrays.dlpack import start_of
 
+        x = need("tensorflow").convert_to_tensor(x)
         if device_of(x) != "cpu":
             return start_of(x.__dlpack__())
         return need("tensorflow").reshape(x, [-1]).__array__().ctypes.data

@@ -49,6 +49,7 @@ def test_the_table_of_what_shares_is_true():
         "Big-endian": aligned(">f4"),
         "Lazily": need("torch").ones(4, dtype=need("torch").complex64).conj(),
         "TensorFlow": need("tensorflow").constant(1.0),
+        "Variable": need("tensorflow").Variable(aligned()),
         "64-bit": aligned("int64"),
         "bfloat16": aligned("bfloat16"),
         "float8": aligned("float8_e4m3fn"),
