@@ -45,7 +45,6 @@ class Arrays:
         strides: The layouts that it can share: any, those with no negative stride, transposes of a
             compact array, or only row-major ones.
         takes_stream: Whether its import passes a CUDA stream to the producer.
-        is_one_object_a_buffer: Whether two of its array objects never share memory.
         is_holder: Whether its objects only hold another framework's array, which `plain` returns.
         sparse_layouts: The layouts that `from_sparse` takes. If there are any, "coo" is among them.
         has_wide_coordinates: Whether the indices of the "coo" layout must be int64.
@@ -70,7 +69,6 @@ class Arrays:
     strides: Literal["any", "forward", "permuted", "compact"] = "compact"
     takes_stream = True
     is_holder = False
-    is_one_object_a_buffer = False
     sparse_layouts: Collection[str] = ()
     has_wide_coordinates = False
     datasets: tuple[type, ...] = ()

@@ -8,7 +8,6 @@ the host moves to a copy.
 """
 
 import functools
-import sys
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from itertools import compress, repeat
@@ -122,17 +121,12 @@ class _Group:
         self.guest, self.locks = self.weights[0].arrays, {lock for link in links for lock in link.locks}
         self.read = functools.partial(self.weights[0].read_all, self.weights)
         self.is_on_host = all(weight.device == "cpu" for weight in self.weights)
-        self._references: list[int] | None = None
 
     def locate(self, arrays: list[Array]) -> list[int]:
         return list(self.guest.addresses(arrays))
 
     def has_moved(self) -> bool:
         return self.locate(self.read()) != list(map(_ADDRESS, self.links))
-
-    def is_known_to_be_alone(self) -> bool:
-        """Tell, from reference counts alone, that nobody has taken hold of an array since the last loan."""
-        return self._references is not None and self._references == list(map(sys.getrefcount, self.read()))
 
     def follow(self, lost: list[SharedParameter]) -> None:
         current = self.read()
@@ -152,7 +146,6 @@ class _Group:
     def lend(self, lost: list[SharedParameter], expected: list[int]) -> None:
         """Give the guest the host's arrays, in place of those at the `expected` addresses."""
         links, guest = self.links, self.guest
-        self._references = None
         if guest.mutable:
             self._note_places(self.read())
             return
@@ -199,8 +192,6 @@ class _Group:
             link.move_to(value.to(link.host, value.device, why="another array shares the parameter's memory"))
         if held:
             self.lend(lost, list(map(_ADDRESS, self.links)))
-        if self.guest.is_one_object_a_buffer:
-            self._references = list(map(sys.getrefcount, self.read()))
 
 
 class SharedParameters:
@@ -224,10 +215,8 @@ class SharedParameters:
         """
         lost: list[SharedParameter] = []
         for group in self._groups:
-            may_write = before_writing and not group.guest.mutable
-            if may_write and is_routine:
-                may_write = group.weights[0].is_parameter and not group.is_known_to_be_alone()
-            if may_write:
+            may_write = before_writing and (group.weights[0].is_parameter or not is_routine)
+            if may_write and not group.guest.mutable:
                 with_locks(group.locks, functools.partial(group.make_exclusive, lost))
             elif group.has_moved():
                 with_locks(group.locks, functools.partial(uninterrupted, group.follow, lost))

@@ -407,6 +407,21 @@ def test_a_pickle_keeps_modes_freezing_and_the_optimizers_parameters(name):
     assert not alone.training
 
 
+def test_an_update_by_hand_spares_jaxs_other_arrays_on_the_same_buffer():
+    jax, guest = need("jax"), build("flax-nnx").model
+    module = br.as_torch(guest)
+    parameters = list(module.parameters())
+    module(X).sum().backward()
+    aliases, before = jax.device_put(guest.parameters(), jax.devices("cpu")[0]), snapshot(guest.parameters())
+    module(X).sum().backward()
+    with torch.no_grad():
+        for parameter in parameters:
+            parameter += 1
+    assert_trees_close(
+        [dict(aliases), guest.parameters()], [before, {key: x + 1 for key, x in before.items()}]
+    )
+
+
 def test_gradients_that_tensorflow_could_share_are_each_their_own():
     tf = need("tensorflow")
 

@@ -83,7 +83,6 @@ class JaxArrays(Arrays):
     alignment = ALIGNMENT
     device_alignment = 16
     strides = "permuted" if release(jax.__version__) >= (0, 8) else "compact"
-    is_one_object_a_buffer = True
     kind_of = staticmethod(attrgetter("dtype", "sharding"))
     outline_of = attrgetter("__class__", "aval", SHARDING)
     sparse_layouts = ("coo", "csr")

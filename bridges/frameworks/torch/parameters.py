@@ -267,7 +267,9 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    known = _stepped[optimizer]
+    known = _stepped.get(optimizer)
+    if known is None:  # The step's closure has made the first host.
+        return
     linked = known.linked
     for link in linked.links:
         link.is_stepping = False
