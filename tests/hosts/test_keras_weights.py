@@ -242,3 +242,26 @@ def test_a_saved_model_of_keras_holds_direct_guests_and_refuses_others(tmp_path)
     model.export(str(tmp_path / "served"), verbose=False)
     served = tf.saved_model.load(str(tmp_path / "served"))
     assert_trees_close(served.serve(X), native(X))
+
+
+@on_tensorflow
+def test_a_layer_trains_inside_the_loop_of_a_recurrent_cell():
+    class Cell(keras.Layer):
+        state_size = 4
+
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def call(self, x, states):
+            y = keras.ops.tanh(self.inner(x + states[0]))
+            return y, [y]
+
+    stage, twin = pair()
+    steps, results = X.reshape(4, 2, 4), []
+    for layer in br.as_keras(stage), twin:
+        model = keras.Sequential([keras.Input((2, 4)), keras.layers.RNN(Cell(layer))])
+        model.compile("sgd", "mse")
+        model.train_on_batch(steps, TARGET[:4])
+        results.append(model.predict(steps, verbose=0))
+    assert_trees_close(*results)

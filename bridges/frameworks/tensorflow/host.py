@@ -57,14 +57,26 @@ def call_in_graph(
     step: Step, arrays: Sequence[Any], specs: Sequence[tf.TensorSpec | None], store: PassStore
 ) -> list[Any]:
     """Add the step to the graph as a callback. `specs` describes the results that the caller needs."""
-    given, groups = _without_mirrors(arrays)
-    sources = _sources(arrays)
+    writes = [group.writes.value() for group in _without_mirrors(arrays)[1]]
+    return _add_callback(step, arrays, specs, store, _sources(arrays), writes)
+
+
+def _add_callback(
+    step: Step,
+    arrays: Sequence[Any],
+    specs: Sequence[tf.TensorSpec | None],
+    store: PassStore,
+    sources: list[Any],
+    writes: list[tf.Tensor],
+) -> list[Any]:
+    """Backward reuses these reads of the variables, since the gradient of a loop can make none of its own."""
+    given = _without_mirrors(arrays)[0]
     is_given, is_source, is_result = ([x is not None for x in part] for part in (given, sources, specs))
     # A graph's backward is traced before its forward runs, and says what forward has to keep.
     saved: SavedForward = SavedForward(step, (False,) * len(arrays), store, lambda _: saved.wanted)
     saved.is_needed = False
     callback = _Callback(saved, arrays, [*specs, _TICKET])
-    tensors = [*(group.writes.value() for group in groups), *compress(given, is_given)]
+    tensors = [*writes, *compress(given, is_given)]
     outputs = call_python(callback, tensors, [spec.dtype for spec in callback.specs])
     for output, spec in zip(outputs, callback.specs):
         output.set_shape(spec.shape)
@@ -76,7 +88,9 @@ def call_in_graph(
         saved.wanted, saved.is_needed = tuple(map(max, saved.wanted, wanted)), True
         arguments = [*arrays, *_spread(map(_dense, cotangents), floats), *results, ticket]
         shapes = [tf.TensorSpec(x.shape, x.dtype) if flag else None for x, flag in zip(sources, wanted)]
-        return list(compress(call_in_graph(SavedGradient(saved), arguments, shapes, store), is_source))
+        read = [*sources, *_sources(arguments[len(arrays) :])]
+        found = _add_callback(SavedGradient(saved), arguments, shapes, store, read, writes)
+        return list(compress(found, is_source))
 
     def linked(*tensors: tf.Tensor) -> list[tf.Tensor]:
         return with_gradient(
