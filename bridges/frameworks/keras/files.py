@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import keras
+import numpy as np
 
 from bridges.errors import CheckpointError
 from bridges.frameworks.keras import internals
@@ -16,8 +17,9 @@ from bridges.hosts.hosting import in_another_thread, require_built
 from bridges.models.model import Model
 from bridges.models.shim import Shim
 from bridges.models.wrap import wrap
+from bridges.training import extras
 
-_FORMAT = "format"
+_FORMAT, _EXTRAS = "format", "extras"
 _pickled: weakref.WeakValueDictionary[Hashable, "Pickled"] = weakref.WeakValueDictionary()
 
 
@@ -116,6 +118,8 @@ class WeightFile:
         store[_FORMAT] = 2
         for key, variable in self._by_key(variables).items():
             store[key] = variable
+        if data := extras.pack(self.model, keras_stages(self.model)):
+            store[_EXTRAS] = np.frombuffer(data, np.uint8)
 
     def load(self, variables: HostedVariables | None, store: Any) -> None:
         keys = set(store.keys())
@@ -123,7 +127,9 @@ class WeightFile:
             require_built(self.model)
         self.stages, self.module = self.layers if _FORMAT in keys else [], None
         if _FORMAT in keys or variables is None:
-            return _load(self.model, self._by_key(variables), store)
+            _load(self.model, self._by_key(variables), store)
+            data = np.asarray(store[_EXTRAS]).tobytes() if _EXTRAS in keys else b""
+            return extras.unpack(self.model, data, keras_stages(self.model))
         named = {name: variables.of[w] for name, w in variables.named.items() if not w.is_seed}
         if keys or keras.backend.backend() != "torch":
             ordered = sorted(named.values(), key=lambda variable: not variable.trainable)
@@ -146,7 +152,7 @@ class WeightFile:
 
 def _load(model: Model, expected: Mapping[str, Any], store: Any) -> None:
     """Assign all of the variables, or none if the stored ones do not fit."""
-    found = {key: tuple(store[key].shape) for key in set(store.keys()) - {_FORMAT}}
+    found = {key: tuple(store[key].shape) for key in set(store.keys()) - {_FORMAT, _EXTRAS}}
     wanted = {key: tuple(variable.shape) for key, variable in expected.items()}
     if found != wanted:
         key = next(key for key in (*wanted, *found) if found.get(key) != wanted.get(key))

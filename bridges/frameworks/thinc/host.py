@@ -19,6 +19,7 @@ from bridges.hosts.links import SharedParameter, SharedParameters
 from bridges.hosts.steps import Evaluated
 from bridges.models.model import Model
 from bridges.models.shim import Shim
+from bridges.training import extras
 
 _WRITTEN = "Thinc writes to its parameters"
 
@@ -133,16 +134,18 @@ def _arrays_for(layer: thinc.api.Model[Any, Any]) -> Arrays:
 
 
 class _WrapperBytes(thinc.api.Shim):
-    """Reads what the shim of Thinc's `PyTorchWrapper` wrote. The layer's own weights are its parameters."""
+    """Saves what is no weight, such as a vocabulary, and reads what Thinc's `PyTorchWrapper` wrote."""
 
     def __init__(self, model: Model | None) -> None:
         super().__init__(model)
 
     def to_bytes(self) -> bytes:
-        return b""
+        data = extras.pack(self._model) if self._model else b""
+        return data and srsly.msgpack_dumps({"extras": data})
 
     def from_bytes(self, data: bytes) -> "_WrapperBytes":
-        if data:
+        stored = srsly.msgpack_loads(data) if data else {}
+        if "state" in stored:
             stages = self._model.walk() if self._model else ()
             shims = [stage for _, stage in stages if isinstance(stage, Shim) and stage.own_weights()]
             framework = framework_named(shims[0].arrays.name) if len(shims) == 1 else None
@@ -153,7 +156,9 @@ class _WrapperBytes(thinc.api.Shim):
                 raise CheckpointError(
                     "these bytes are from Thinc's PyTorchWrapper. Load them into as_thinc of the same torch module"
                 )
-            self._model.locked(lambda: load(shims[0].guest.owner, srsly.msgpack_loads(data)["state"]))
+            self._model.locked(lambda: load(shims[0].guest.owner, stored["state"]))
+        elif self._model:
+            extras.unpack(self._model, stored.get("extras", b""))
         return self
 
     def copy(self) -> "_WrapperBytes":

@@ -14,7 +14,7 @@ from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.autograd import is_pure
 from bridges.frameworks.torch.layers import GuestLayer
-from bridges.frameworks.torch.mounting import Mounted
+from bridges.frameworks.torch.mounting import Mounted, module_of
 from bridges.frameworks.torch.parameters import assign, is_linked
 from bridges.frameworks.torch.parts import ForeignPart, as_tensor, with_text_as_arrays
 from bridges.frameworks.torch.shim import PyTorchShim
@@ -25,7 +25,9 @@ from bridges.hosts.hosting import require_built
 from bridges.models.model import Args, Kwargs, Model
 from bridges.models.passes import Pass
 from bridges.models.shim import Shim
+from bridges.training import extras
 
+_EXTRAS = "_extra_state"
 _NOT_ONE_GRAPH = (
     "A hosted model runs outside torch's graph, so it needs a graph break: compile without fullgraph=True. "
     "For one file that serves the whole model, use bridges.export"
@@ -158,15 +160,19 @@ class TorchHost(GuestLayer):
             require_built(shim)  # An optimizer would silently miss its parameters.
         mounted.linked.synchronize(before_writing)
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._current().linked.synchronize()
-        super()._save_to_state_dict(*args, **kwargs)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if data := extras.pack(self.guest, _module_stages(self)):
+            destination[prefix + _EXTRAS] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
     load_state_dict = nn.Module.load_state_dict
 
-    def _load_from_state_dict(self, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self._prepare(before_writing=True)
-        super()._load_from_state_dict(*args)
+        stored = state_dict.pop(prefix + _EXTRAS, None)  # torch has copied the caller's dict.
+        self._last.extras = b"" if stored is None else stored.to("cpu", torch.uint8).numpy().tobytes()
+        super()._load_from_state_dict(state_dict, prefix, *args)
         if _after_loading not in vars(self)[internals.LOAD_HOOKS].values():
             self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
@@ -276,6 +282,12 @@ def _is_direct(shim: Shim) -> bool:
 
 def _after_loading(host: TorchHost, incompatible_keys: object) -> None:
     host._mounted.linked.synchronize()
+    extras.unpack(host.guest, vars(host._last).pop("extras", b""), _module_stages(host))
+    host._mounted.linked.synchronize()
+
+
+def _module_stages(host: TorchHost) -> list[Shim]:
+    return [shim for shim in host._mounted.shims if module_of(shim) is not None]
 
 
 def _build(model: Model, args: Args, kwargs: Kwargs) -> None:
