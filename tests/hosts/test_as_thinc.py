@@ -9,7 +9,8 @@ import pytest
 
 import bridges as br
 from bridges.testing import assert_trees_close
-from tests.guests import GUESTS, build, data, snapshot
+from tests.guests import build, data, snapshot
+from tests.hosts.test_matrix import GUESTS
 from tests.native import need
 
 api = need("thinc.api")

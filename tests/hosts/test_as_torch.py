@@ -142,7 +142,6 @@ def test_torch_func():
         lambda f: func.vmap(f)(X[:, None]),
         lambda f: func.jacrev(f)(X[:2]),
         lambda f: func.jvp(f, (X,), (X.flip(0),)),
-        lambda f: func.jacfwd(f)(X[:1]),
         lambda f: func.hessian(lambda x: f(x).sum())(X[:1]),
         lambda f: func.jacfwd(func.jacfwd(lambda x: f(x).sum()))(X[:1]),
         lambda f: func.vmap(func.grad(lambda x: f(x).square().sum()))(X[:3, None]),

@@ -12,7 +12,8 @@ import pytest
 
 import bridges as br
 from bridges.testing import assert_trees_close
-from tests.guests import BACKEND, GUESTS, build, data, snapshot
+from tests.guests import BACKEND, build, data, snapshot
+from tests.hosts.test_matrix import GUESTS
 from tests.native import need
 
 torch = need("torch")
@@ -489,12 +490,14 @@ def dense_layers(depth):
 @pytest.mark.parametrize("make", [jax_layers, dense_layers])
 def test_a_warm_pass_makes_few_python_calls_for_each_parameter(make):
     def count(module):
-        events = []
-        for is_warm in (False, False, False, True):
-            sys.setprofile((lambda frame, event, _: events.append(event)) if is_warm else None)
+        counts = []
+        for _ in range(6):  # The first passes are cold, and a garbage collection may fall into any.
+            counts.append(events := [])
             module(X).sum().backward()
-        sys.setprofile(None)
-        return events.count("call")
+            sys.setprofile(lambda frame, event, _, events=events: events.append(event))
+            module(X).sum().backward()
+            sys.setprofile(None)
+        return min(events.count("call") for events in counts)
 
     assert (count(br.as_torch(make(6))) - count(br.as_torch(make(1)))) / 10 < 5
 
