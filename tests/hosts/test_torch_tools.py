@@ -452,6 +452,8 @@ def test_threads_get_their_own_outputs_and_gradients(name, device):
         y = module(x := x.clone().requires_grad_())
         return y, torch.autograd.grad(y, x, DY)[0]
 
+    if name == "torch-compile":
+        work(X)  # While torch 2.6 compiles, it patches the modules of every thread.
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(work, batches))
     assert_trees_close(found, [guest.expected(x.numpy(), DY.numpy())[:2] for x in batches])
