@@ -3,6 +3,7 @@ import runpy
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import bridges as br
 from tests import native
@@ -59,4 +60,6 @@ def test_the_table_of_what_shares_is_true():
     for (start, x), (label, *cells) in zip(sources.items(), rows, strict=True):
         assert label.startswith(start)
         shares = [native.address(br.convert(x, target)) == native.address(x) for target in ON_HOST]
+        if start == "Transposed" and Version(need("jax").__version__) < Version("0.8"):
+            cells[ON_HOST.index("jax")] = "copy"  # The text under the table says so.
         assert shares == [cell == "share" for cell in cells], label
