@@ -265,3 +265,27 @@ def test_a_layer_trains_inside_the_loop_of_a_recurrent_cell():
         model.train_on_batch(steps, TARGET[:4])
         results.append(model.predict(steps, verbose=0))
     assert_trees_close(*results)
+
+
+@on_tensorflow
+def test_an_eager_tape_gives_jacobians_and_recomputed_gradients():
+    tf = need("tensorflow")
+    stage, twin = pair()
+    x, results = tf.constant(X[:2]), []
+    for layer in br.as_keras(stage), twin:
+        bias = layer.trainable_weights[1]
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            y, recomputed = layer(x), tf.recompute_grad(layer)(x) ** 2
+        results.append([tape.jacobian(y, [x, bias.value]), tape.gradient(recomputed, bias)])
+    assert_trees_close(*results)
+
+
+@on_tensorflow
+def test_a_sparse_input_works_eagerly_and_is_refused_in_a_graph():
+    tf = need("tensorflow")
+    stage, twin = pair()
+    layer, sparse = br.as_keras(stage), tf.sparse.from_dense(X)
+    assert_trees_close(layer(sparse), twin(X))
+    with pytest.raises(br.UnsupportedOperationError, match="Make the input dense"):
+        tf.function(layer, autograph=False)(sparse)

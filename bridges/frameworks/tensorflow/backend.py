@@ -74,7 +74,12 @@ class TensorFlowBackend(Backend):
         self, step: Forward, arrays: list[Any], store: PassStore, output_shapes: Any
     ) -> Sequence[Any]:
         self.check_callback(step.model)
-        as_they_are = (type(None), MirrorVariable)
+        if tf.SparseTensor in map(type, arrays) and not tf.executing_eagerly():
+            raise UnsupportedOperationError(
+                f"{step.model.name} belongs to another framework, and a graph cannot hand it a sparse tensor. "
+                "Make the input dense, or compile with run_eagerly=True"
+            )
+        as_they_are = (type(None), MirrorVariable, tf.SparseTensor)
         arrays = [x if type(x) in as_they_are else tf.convert_to_tensor(x) for x in arrays]
         if tf.executing_eagerly():
             return call_eagerly(step, arrays)

@@ -30,6 +30,7 @@ def call_eagerly(step: Step, arrays: Sequence[Any]) -> list[Any]:
     given, groups = _without_mirrors(arrays)
     for group in groups:
         group.catch_up(group.writes)
+    internals.note_use([x for x in arrays if type(x) is MirrorVariable])
     sources: list[Any] = _sources(arrays) if internals.is_recording() else [None] * len(arrays)
     wanted = tuple(internals.are_watched(sources))
     evaluated = step.evaluate(given, wanted)
@@ -41,7 +42,11 @@ def call_eagerly(step: Step, arrays: Sequence[Any]) -> list[Any]:
 
     def backward(*cotangents: Any) -> list[Any]:
         gradient = Gradient(step, wanted, derivative, retain=True)
-        gradients = call_eagerly(gradient, [*arrays, *_spread(map(_dense, cotangents), floats)])
+        arguments = [*arrays, *_spread(map(_dense, cotangents), floats)]
+        if tf.executing_eagerly():
+            gradients = call_eagerly(gradient, arguments)
+        else:  # `tape.jacobian` traces the backward pass of an eager call.
+            gradients = call_in_graph(gradient, arguments, _specs(sources, wanted), PassStore())
         pairs = compress(zip(gradients, sources), wanted)
         return [tf.zeros_like(x) if found is None else tf.cast(found, x.dtype) for found, x in pairs]
 
@@ -87,9 +92,8 @@ def _add_callback(
     def backward(wanted: Flags, *cotangents: Any) -> list[Any]:
         saved.wanted, saved.is_needed = tuple(map(max, saved.wanted, wanted)), True
         arguments = [*arrays, *_spread(map(_dense, cotangents), floats), *results, ticket]
-        shapes = [tf.TensorSpec(x.shape, x.dtype) if flag else None for x, flag in zip(sources, wanted)]
         read = [*sources, *_sources(arguments[len(arrays) :])]
-        found = _add_callback(SavedGradient(saved), arguments, shapes, store, read, writes)
+        found = _add_callback(SavedGradient(saved), arguments, _specs(sources, wanted), store, read, writes)
         return list(compress(found, is_source))
 
     def linked(*tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -159,6 +163,10 @@ def _sources(arrays: Sequence[Any]) -> list[Any]:
             "Keras's torch or JAX backend"
         )
     return sources
+
+
+def _specs(sources: Sequence[Any], wanted: Flags) -> list[tf.TensorSpec | None]:
+    return [tf.TensorSpec(x.shape, x.dtype) if flag else None for x, flag in zip(sources, wanted)]
 
 
 def _spread(items: Iterable[Any], flags: Sequence[bool]) -> list[Any]:

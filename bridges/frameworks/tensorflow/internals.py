@@ -19,6 +19,7 @@ NAME_SOURCE = "tensorflow.python.eager.polymorphic_function.atomic_function:Inte
 ANONYMOUS_NAME = "tensorflow.python.eager.context:anonymous_name"
 OP_CALLBACKS = "tensorflow.python.framework:op_callbacks"
 VARIABLE_WATCHER = "tensorflow.python.eager.record:VariableWatcher"
+NOTE_ACCESS = "tensorflow.python.pywrap_tfe:TFE_Py_VariableWatcherVariableAccessed"
 AUTO_TRACKABLE = "tensorflow.python.trackable.autotrackable:AutoTrackable"
 EAGER_TENSOR = "tensorflow.python.framework.ops:EagerTensor"
 TO_CAPSULE = "tensorflow.python.pywrap_tfe:TFE_ToDlpackCapsule"
@@ -166,6 +167,11 @@ def is_recording() -> bool:
     """Tell whether a tape may be open on this thread."""
     ask = find(f"{RECORD}:could_possibly_record")
     return ask is None or bool(ask())
+
+
+def note_use(variables: Iterable[tf.Variable]) -> None:
+    """Tell `tf.recompute_grad` that its function depends on the variables. Reading them does so too, slowly."""
+    list(map(find(NOTE_ACCESS) or variable_type().value, variables))
 
 
 def are_watched(tensors: Sequence[tf.Tensor | None]) -> list[bool]:

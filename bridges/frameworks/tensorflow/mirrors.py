@@ -56,6 +56,7 @@ class MirrorVariable(_Variable):  # type: ignore[misc, valid-type]
     def _checked_read(self, method: Callable[..., tf.Tensor], *args: Any, **kwargs: Any) -> tf.Tensor:
         if not args and not kwargs and tf.executing_eagerly() and not internals.is_recording():
             self.group.catch_up(self.group.writes)
+            internals.note_use([self] if self.trainable else [])
             return self.group.copier.read(self.weight)  # Another thread may be training the variable.
         self.group.before_use(self)
         return method(self, *args, **kwargs)
