@@ -519,3 +519,10 @@ def test_the_non_public_entry_points_are_still_there():
 
     assert find(TO_CAPSULE)
     assert find(FROM_CAPSULE)
+
+
+def test_sync_batchnorm_refuses_a_keras_layer_by_name():
+    keras = need("keras")
+    module = br.as_torch(keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization()]))
+    with pytest.raises(br.UnsupportedOperationError, match="Convert only the torch stages"):
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(module)

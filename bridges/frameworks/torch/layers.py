@@ -155,11 +155,23 @@ class GuestLayer(nn.Module):
         self._refuse("be replicated by DataParallel", "Use DistributedDataParallel")
 
 
+class _MissingAttributeError(UnsupportedOperationError, AttributeError):
+    """A refusal that `hasattr` takes for a no."""
+
+
 class GuestBatchNorm(GuestLayer, internals.batch_norm_type()):  # type: ignore[misc]
     """A layer with running statistics. It has torch's class, so that tools such as `update_bn` do not skip it."""
 
     track_running_stats = False  # This keeps torch from looking for its own statistics in a checkpoint.
     extra_repr = nn.Module.extra_repr
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "num_features":  # `convert_sync_batchnorm` asks for this first.
+            raise _MissingAttributeError(
+                f"{self.path!r} in a hosted model has no num_features, and cannot become a SyncBatchNorm. "
+                "Convert only the torch stages"
+            )
+        return super().__getattr__(name)
 
     def reset_running_stats(self) -> NoReturn:
         self._refuse(
