@@ -65,6 +65,15 @@ def test_a_hosts_file_holds_what_keras_adapted_and_torchs_extra_state(transfer, 
     assert_trees_close(target(X), source(X))
 
 
+def test_jax_assigns_the_statistics_that_keras_adapted():
+    need("jax")
+    source, target = adapted(3, 1), adapted(1, 1)
+    target.stages()["3"].guest.model.scale = 3
+    fn = br.as_jax(source)
+    br.as_jax(target).assign(fn.params, fn.state)
+    assert_trees_close(target(X), source(X))
+
+
 def test_a_state_dict_with_a_part_that_the_keras_guest_lacks_is_refused():
     state = br.as_torch(br.chain(keras.layers.Discretization([0.0]), Scaled(4, 2))).state_dict()
     with pytest.raises(br.CheckpointError, match="no such part"):

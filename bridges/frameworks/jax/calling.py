@@ -27,6 +27,7 @@ from bridges.interrupts import uninterrupted
 from bridges.models.locks import with_locks
 from bridges.models.model import Model
 from bridges.models.plans import Layout, Signature
+from bridges.training import extras
 
 Named = Mapping[str, jax.Array]
 NO_KEY = (0, 0)  # A call without a key is still a pure function.
@@ -74,6 +75,8 @@ class HostedModel:
         values = match(self.guest.weights(), jax.block_until_ready(given), "JAX may donate it")
         jax.block_until_ready(list(values.values()))
         self.guest.locked(lambda: uninterrupted(_write, values))
+        if not all(weight.is_parameter for weight in values):
+            self.guest.locked(lambda: extras.unpack(self.guest, b""))  # `Normalization` reads its state once.
         if not self._constants.isdisjoint(values):
             # JAX cannot forget only the programs that hold the old values.
             self._constants.clear()
