@@ -27,8 +27,8 @@ def run_in_place(
     if call.batch is not None:
         raise CannotBatch
     lock.is_run_in_place = True
-    # Calls of one group need the same flags.
-    group = call.mode[:2], call.is_direct and not call.is_pinned, bool(call.tracked or call.weights)
+    # Calls of one group need the same flags on the same model.
+    group = lock, call.mode[:2], call.is_direct and not call.is_pinned, bool(call.tracked or call.weights)
     why = "the model may write to its weights"
     values = {w: Value(x, w.arrays).to(w.arrays, w.device, why=why) for w, x in call.values.items()}
     setting = _Setting(lock, None if values or call.is_trial else group, values, switch)

@@ -3,14 +3,16 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
+from operator import attrgetter
 from typing import TypeVar
 
 from bridges.interrupts import temporarily, uninterrupted
 
 Change = Callable[[], Callable[[], object]]  # It makes a change, and returns the function that undoes it.
 _Result = TypeVar("_Result")
+_RUNNING, _IS_RUN_IN_PLACE = attrgetter("running"), attrgetter("is_run_in_place")
 
 
 class GroupLock:
@@ -100,6 +102,16 @@ class ModelLock:
         self.owner = owner  # While the lock lives, no other object can get the owner's id.
         self.writing, self.running = threading.RLock(), GroupLock()
         self.is_run_in_place = False
+        self._parts: list[ModelLock] = []
+
+    def cover(self, parts: Sequence[object]) -> None:
+        """Make the wrappers of these parts of the model wait while a call has changed it, and it for them."""
+        with _creating:
+            self._parts = [lock_of(part) for part in parts if part is not self.owner]
+            self.running = next((lock.running for lock in self._parts if lock.is_run_in_place), self.running)
+            for lock in self._parts:
+                lock.running, lock.is_run_in_place = self.running, True
+            self.is_run_in_place = True
 
 
 _locks: weakref.WeakValueDictionary[int, ModelLock] = weakref.WeakValueDictionary()
@@ -123,9 +135,8 @@ def hold_for_writing(locks: Iterable[ModelLock]) -> ExitStack:
 def with_locks(locks: Iterable[ModelLock], work: Callable[[], _Result], writes: bool = True) -> _Result:
     """Call `work` while no other thread has changed these models for a call, nor, with `writes`, writes to them."""
     ordered = sorted(set(locks), key=id)
-    for lock in reversed(ordered):
-        if lock.is_run_in_place:
-            work = functools.partial(lock.running.run, None, work)
+    for running in sorted(set(map(_RUNNING, filter(_IS_RUN_IN_PLACE, ordered))), key=id):
+        work = functools.partial(running.run, None, work)
     if not writes:
         return work()
     if len(ordered) == 1:

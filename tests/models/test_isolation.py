@@ -115,6 +115,26 @@ def test_a_model_may_keep_references_to_its_own_parts(cls, kind, begins_pure):
     assert_trees_close(net(x).detach(), twin.train()(x).detach())
 
 
+def test_a_wrapped_part_waits_for_a_parent_that_runs_in_place():
+    net = nn.Sequential(nn.Linear(4, 3))
+    part, seen = br.wrap(net[0]), []
+    expected, other = part(X), threading.Thread(target=lambda: seen.append(part(X)))
+    net.register_forward_pre_hook(lambda *_, net=net: other.start() or other.join(0.1))
+    br.wrap(net).apply((X,), params={"0.weight": np.zeros((3, 4), "float32")}, training=False)
+    other.join()
+    assert_trees_close(seen, [expected])
+
+
+def test_a_keras_model_with_a_hosted_layer_takes_other_parameters_and_can_be_copied():
+    keras, net = need("keras"), nn.Linear(4, 3)
+    model = br.wrap(keras.Sequential([keras.Input((4,)), br.as_keras(net)]))
+    y, twin = model(X), model.copy()
+    doubled = {name: 2 * value for name, value in snapshot(model.parameters()).items()}
+    assert_trees_close(model.apply((X,), params=doubled, training=False)[0], 2 * y)
+    net.weight.data += 1
+    assert_trees_close(twin(X), y)
+
+
 class Paused(nn.Linear):
     """Stops inside each call until `gate` lets it go on."""
 

@@ -19,6 +19,7 @@ from bridges.frameworks.keras.modes import layer_modes
 from bridges.frameworks.keras.scopes import CallScope, mixed_precision
 from bridges.interrupts import temporarily
 from bridges.models.guest import Guest, Inputs, Mode, Outputs, owner_of
+from bridges.training.keepers import hosted_model
 
 
 class KerasGuest(LayerGuest):
@@ -169,9 +170,15 @@ class KerasGuest(LayerGuest):
         self.weights()
         layers = [layer for layer in self.layers if id(layer) not in memo]
         memo |= {id(node): node for node in self.settings.found.values() if isinstance(node, ModuleType)}
+        hosts = [layer for layer in layers if hosted_model(layer)]
+        # A host's copy of its model makes copies of the layers in there.
+        hosted = {id(inner) for host in hosts for inner in internals.inner_layers(host, recursive=True)}
+        layers = [layer for layer in layers if id(layer) not in hosted and not hosted_model(layer)]
         for layer in layers:
             memo[id(layer)] = layer.__new__(type(layer))
             memo |= {id(metric): metric for metric in internals.own_metrics(layer)}
+        for host in (host for host in hosts if id(host) not in hosted):
+            memo[id(host)] = host.around_a_copy(memo)
         for layer in layers:
             twin = memo[id(layer)]
             own_methods = {name for name, value in vars(twin).items() if callable(value)}

@@ -1,5 +1,6 @@
 """Any model as a Keras layer."""
 
+import copy
 import functools
 import threading
 from collections.abc import Mapping
@@ -255,6 +256,11 @@ class KerasHost(keras.Layer):
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         options = dict(config)
         return cls(*files.rebuild(options.pop("model")), **options)
+
+    def around_a_copy(self, memo: dict[int, Any]) -> Self:
+        """Return a layer like this one, for a deep copy of the model."""
+        options = {"name": self.name, "dtype": self.dtype_policy, "trainable": self.trainable}
+        return type(self)(copy.deepcopy(self.guest, memo), self._caller.output_shapes, **options)
 
     def save_own_variables(self, store: Any) -> None:
         self._file.save(self._adopt(), store)

@@ -87,7 +87,8 @@ class LayerGuest(Guest):
                 for name, tensor in vars(layer)[table].items():
                     if tensor is not None:
                         self.places[PaddleWeight.of(tensor)].append((index, table, name))
-        self.lock.is_run_in_place |= needs_original(tree)
+        if needs_original(tree):
+            self.lock.cover(tree.modules)
         self._weights, self.tree = weights, tree
 
     def weights(self) -> Mapping[str, Weight]:

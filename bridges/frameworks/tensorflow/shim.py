@@ -1,6 +1,7 @@
 """TensorFlow behind the contract: traced where that gives what an eager call would, and eager where not."""
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +15,7 @@ from bridges.frameworks.tensorflow import direct, eager, internals
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name, gpu_count
 from bridges.frameworks.tensorflow.finder import TraceFinder
 from bridges.frameworks.tensorflow.guests import ModuleGuest
+from bridges.frameworks.tensorflow.mirrors import MirrorVariable
 from bridges.frameworks.tensorflow.pullbacks import Repeat, TracedPullback
 from bridges.frameworks.tensorflow.tracing import Trace
 from bridges.models.calls import Call, CannotBatch, Result
@@ -21,6 +23,8 @@ from bridges.models.guest import Guest, owner_of
 from bridges.models.shim import Shim
 from bridges.models.traces import same_results
 from bridges.models.tracing.watcher import stop_enclosing_trace
+
+_HOLDER = attrgetter("holder")
 
 
 class TensorFlowShim(Shim):
@@ -65,7 +69,9 @@ class TensorFlowShim(Shim):
         known, count = guest.known_weights, traces.count
         positions = [index for index, leaf in enumerate(call.leaves) if isinstance(leaf, tf.Tensor)]
         trace, key = None, None
-        if self.compile is not False and not guest.runs_eagerly and not tf.config.functions_run_eagerly():
+        is_eager = self.compile is False or guest.runs_eagerly or tf.config.functions_run_eagerly()
+        # A graph's callback takes a hosted model's weights from that model, so a stand-in would go unread.
+        if not is_eager and MirrorVariable not in map(type, map(_HOLDER, call.values)):
             trace, key = self._finder.find(call, positions)
             if call.batch is None:
                 self.eager_reason = traces.eager_reason

@@ -95,6 +95,11 @@ class ModuleGuest(Guest):
         weights = {name.replace(f"{internals.COMPILED}.", ""): weight for name, weight in weights.items()}
         was_lazy = self._has_lazy and not has_lazy
         self.lock.is_run_in_place = (self.lock.is_run_in_place and not was_lazy) or needs_original(tree)
+        if self.lock.is_run_in_place and not has_lazy:
+            # A hosted model may run on torch's backward thread, while its caller holds the lock.
+            hosts = (module for module in tree.modules if type(module).__module__.startswith("bridges."))
+            hosted = {id(module) for host in hosts for module in host.modules()}
+            self.lock.cover([module for module in tree.modules if id(module) not in hosted])
         self.is_stock = not tree.has_hooks and all(
             type(module).__module__.startswith("torch.nn.modules") and "forward" not in vars(module)
             for module in tree.modules
