@@ -97,6 +97,10 @@ class Shim(Stage):
     def forget_traces(self) -> None:
         """Drop whatever was compiled for the guest."""
 
+    def is_repeatable(self) -> bool:
+        """Whether the same arrays and key are known to give the same outputs."""
+        return not (self.arrays.mutable or self.compile is False or self.eager_reason)
+
     def random_state(self) -> dict[str, HostArray]:
         """Return the state of the global generators that the guest draws from."""
         return {}

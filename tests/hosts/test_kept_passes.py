@@ -130,3 +130,27 @@ def test_an_output_that_cannot_cross_is_refused():
     fn = br.as_jax(br.wrap(lambda x: (x, x.to_sparse()), framework="torch"))
     with pytest.raises(br.UnsupportedArrayError, match="cannot leave torch"):
         fn({}, X)
+
+
+class Drifting(torch.nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+def test_a_scan_on_constant_parameters_keeps_its_passes():
+    fn = br.as_jax(Drifting(4, 4))
+    params = fn.params
+
+    def loss(x):
+        return jax.lax.scan(lambda x, _: (fn(params, x), None), x, length=3)[0].sum()
+
+    assert_trees_close(jax.jit(jax.grad(loss))(X), np.full_like(X, 1 * 2 * 3))
+
+
+def test_jax_checkpoint_refuses_a_repeat_that_differs():
+    fn = br.as_jax(Drifting(4, 4))
+    with pytest.raises(br.BackwardError, match="gave other outputs"):
+        jax.grad(lambda x: (jax.checkpoint(fn)(fn.params, x) ** 2).sum())(X)

@@ -76,8 +76,9 @@ class Callback:
         root = operation.root
         self.only_located = root.params.stop if operation.linear else 0
         state = range(root.params.stop, root.params.stop + len(root.step.state or ()))
+        kept = range(root.params.start if root.copies_params else state.start, state.stop)
         self.copied = (
-            () if operation.linear else (*range(root.params.start), *(state if operation.saves else ()))
+            () if operation.linear else (*range(root.params.start), *(kept if operation.saves else ()))
         )
 
     def __call__(self, context: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from itertools import repeat
 from typing import Any, TypeVar
 
 import jax
@@ -35,6 +36,7 @@ _Result = TypeVar("_Result")
 # The integers of a key, as an array or as constants. With None, a guest draws from its own generators.
 Key = jax.Array | tuple[int, ...] | None
 
+_MAX_COPIED_BYTES = 2**20
 _stores: weakref.WeakKeyDictionary[Model, PassStore] = weakref.WeakKeyDictionary()
 
 
@@ -125,6 +127,10 @@ def call_step(
         raise UnsupportedOperationError(
             "under jit, grad or vmap, a model takes only arrays and plain values, such as numbers"
         )
+    params = [] if is_plain else arrays[root.params]
+    if params and not any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, params))):
+        # XLA gives each loop its own copy of a constant, so backward would not find those that a pass borrowed.
+        root.copies_params = sum(map(getattr, params, repeat("nbytes"), repeat(0))) <= _MAX_COPIED_BYTES
     results = eager.evaluate(root, list(arrays)) if is_plain else bind(root, arrays)
     structure, others = step.outputs
     if any(static_key(leaf) is None for leaf in others if leaf is not None):

@@ -64,6 +64,10 @@ class Operation:
         narrowed.known_specs = _only(self.specs, kept)
         return narrowed
 
+    def without_saving(self) -> "Operation":
+        """Return the operation with a ticket for no pass, if it gives one."""
+        return self
+
     def without_inert(self, tangents: list[Any]) -> list[Any]:
         """Drop the tangents of the arrays on which no result depends."""
         return tangents
@@ -78,9 +82,13 @@ class Root(Operation):
 
     Args:
         infer: Returns the specs of its results without running it on its arguments.
+
+    Attributes:
+        copies_params: Whether a saved pass gets copies of the parameters too.
     """
 
     step: Forward
+    copies_params = False
 
     def __init__(self, step: Forward, store: PassStore, infer: Callable[[], Sequence[Spec | None]]) -> None:
         self.step, self.store, self._infer = step, store, infer
@@ -97,7 +105,8 @@ class Root(Operation):
     def locate(self, arrays: Sequence[Any]) -> Hashable:
         """Say where the parameters are. A saved pass has copies of the rest, but only borrows these from XLA."""
         params = [x.array if type(x) is Value else x for x in arrays[self.params] if x is not None]
-        if not params or isinstance(params[0], jax.Array):  # The pass keeps such arrays alive.
+        # A pass keeps JAX's own arrays alive.
+        if self.copies_params or not params or isinstance(params[0], jax.Array):
             return None
         piece = arrays_of(params[0])
         assert piece is not None
@@ -110,9 +119,10 @@ class Saving(Operation):
     step: SavedForward
     saves = True
 
-    def __init__(self, parent: Operation, wanted: Flags) -> None:
+    def __init__(self, parent: Operation, wanted: Flags, is_needed: bool = True) -> None:
         self.parent, self.root = parent, parent.root
         self.step = SavedForward(parent.step, wanted, self.root.store, self.root.locate)
+        self.step.is_needed = is_needed
 
     def find_specs(self) -> Specs:
         return [*self.parent.specs, TICKET]
@@ -123,7 +133,10 @@ class Saving(Operation):
 
     def keeping(self, kept: Flags) -> Operation:
         parent = self.parent.keeping(kept[:-1])
-        return Saving(parent, self.step.wanted) if kept[-1] else parent
+        return Saving(parent, self.step.wanted, self.step.is_needed) if kept[-1] else parent
+
+    def without_saving(self) -> Operation:
+        return Saving(self.parent, self.step.wanted, is_needed=False)
 
 
 class Mapped(Operation):
@@ -145,6 +158,9 @@ class Mapped(Operation):
 
     def keeping(self, kept: Flags) -> Operation:
         return Mapped(self.parent.keeping(kept), self.size, self.mapped)
+
+    def without_saving(self) -> Operation:
+        return Mapped(self.parent.without_saving(), self.size, self.mapped)
 
     def without_inert(self, tangents: list[Any]) -> list[Any]:
         return self.parent.without_inert(tangents)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
@@ -20,6 +20,7 @@ from bridges.errors import UnsupportedOperationError
 from bridges.frameworks.jax import callbacks, eager, meshes
 from bridges.frameworks.jax.operations import Linear, Mapped, Operation, Saving, specs_of
 from bridges.frameworks.jax.pullbacks import conjugated
+from bridges.models.shim import Shim
 
 CANNOT_EXPORT = (
     "jax.export and jax2tf cannot store a call of another framework's model. "
@@ -171,6 +172,25 @@ def _drop_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], Jaxp
     return [True] * len(equation.invars), equation.replace(outvars=outputs, params=params)
 
 
+def _under_checkpoint(
+    policy: object, unknown: Sequence[bool], at_hand: Sequence[bool], equation: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
+    """Return a call for forward and for backward, which results each has, and the operands to keep.
+
+    JAX would call the model again and trust the results. If its own Python could make those differ, they
+    are kept instead, so that backward can check its repeat against them.
+    """
+    site: _Site = equation.params["site"]
+    yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
+    kept = [x for x, flag in zip(equation.invars, at_hand) if isinstance(x, Var) and not flag]
+    if any(unknown):
+        return None, equation, yes, yes, kept
+    if all(stage.is_repeatable() for _, stage in site.operation.step.model.walk() if isinstance(stage, Shim)):
+        return equation, equation, no, yes, kept
+    params = {"site": _Site(site.operation.without_saving(), site.blanks, site.places)}
+    return equation.replace(params=params), None, no, no, []
+
+
 _PRIMITIVE.def_impl(lambda *operands, site: site(*operands))
 _PRIMITIVE.def_abstract_eval(_abstract)
 mlir.register_lowering(_PRIMITIVE, _lower)
@@ -178,3 +198,4 @@ ad.primitive_jvps[_PRIMITIVE] = _jvp
 ad.primitive_transposes[_PRIMITIVE] = _transpose
 batching.primitive_batchers[_PRIMITIVE] = _batch
 pe.dce_rules[_PRIMITIVE] = _drop_unused
+pe.partial_eval_jaxpr_custom_rules[_PRIMITIVE] = _under_checkpoint

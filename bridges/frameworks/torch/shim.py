@@ -209,6 +209,9 @@ class PyTorchShim(Shim):
                 outputs[index] = y.detach()
         return Result(outputs, structure, pullback)
 
+    def is_repeatable(self) -> bool:
+        return isinstance(self.guest, ModuleGuest) and self.guest.is_stock
+
     def random_state(self) -> dict[str, HostArray]:
         return {device: np.frombuffer(data, "uint8") for device, data in _GlobalGenerators().read().items()}
 
