@@ -289,3 +289,16 @@ def test_a_sparse_input_works_eagerly_and_is_refused_in_a_graph():
     assert_trees_close(layer(sparse), twin(X))
     with pytest.raises(br.UnsupportedOperationError, match="Make the input dense"):
         tf.function(layer, autograph=False)(sparse)
+
+
+def test_torch_trains_a_keras_model_whose_guest_has_one_weight():
+    guest = nn.Linear(4, 4, bias=False)
+    twin = copy.deepcopy(guest)
+    module = br.as_torch(keras.Sequential([keras.Input((4,)), br.as_keras(guest)]))
+    for each in module, twin:
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            each(torch.tensor(X)).square().mean().backward()
+            optimizer.step()
+    assert_trees_close(guest.weight, twin.weight)

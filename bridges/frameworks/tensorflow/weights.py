@@ -53,17 +53,22 @@ class TensorFlowWeight(SwitchedWeight):
 
     @classmethod
     def read_all(cls, weights: list[Any]) -> list[Array]:
-        if len(weights) == 1:
+        if _is_one_plain_variable(weights):
             return [_read_uncopied(weights[0].holder)]
         return list(remembered(weights[0]._reads, tuple(weights[1:]), lambda: _read_graph(weights))(()))
 
     @classmethod
     def exchange(cls, weights: list[Any], arrays: list[Array]) -> list[Array]:
         """Use one graph for all, since its call costs only as much as one or two eager operations."""
-        if len(weights) == 1:
+        if _is_one_plain_variable(weights):
             return super().exchange(weights, arrays)
         graph = remembered(weights[0]._exchanges, tuple(weights[1:]), lambda: _exchange_graph(weights))
         return list(graph(arrays))
+
+
+def _is_one_plain_variable(weights: list[Any]) -> bool:
+    """A mirror gives a new copy at each eager read, which a host would take for a move. A graph sees its buffer."""
+    return len(weights) == 1 and not hasattr(weights[0].holder, "peek")
 
 
 def _read_uncopied(variable: tf.Variable) -> Array:
