@@ -33,6 +33,8 @@ _WRITES = """
 class MirrorVariable(_Variable):  # type: ignore[misc, valid-type]
     """Every method that reads or writes goes through the variable's group."""
 
+    is_mirror = True  # The shim asks for this, since it must work without this module.
+
     def __init__(self, weight: Weight, group: "MirrorGroup", index: int) -> None:
         super().__init__(group.copier.read(weight), trainable=weight.is_parameter)
         self.weight, self.group, self.index = weight, group, index

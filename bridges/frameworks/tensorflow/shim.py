@@ -1,5 +1,6 @@
 """TensorFlow behind the contract: traced where that gives what an eager call would, and eager where not."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
@@ -15,7 +16,6 @@ from bridges.frameworks.tensorflow import direct, eager, internals
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_name, gpu_count
 from bridges.frameworks.tensorflow.finder import TraceFinder
 from bridges.frameworks.tensorflow.guests import ModuleGuest
-from bridges.frameworks.tensorflow.mirrors import MirrorVariable
 from bridges.frameworks.tensorflow.pullbacks import Repeat, TracedPullback
 from bridges.frameworks.tensorflow.tracing import Trace
 from bridges.models.calls import Call, CannotBatch, Result
@@ -71,7 +71,7 @@ class TensorFlowShim(Shim):
         trace, key = None, None
         is_eager = self.compile is False or guest.runs_eagerly or tf.config.functions_run_eagerly()
         # A graph's callback takes a hosted model's weights from that model, so a stand-in would go unread.
-        if not is_eager and MirrorVariable not in map(type, map(_HOLDER, call.values)):
+        if not is_eager and not any(map(hasattr, map(_HOLDER, call.values), itertools.repeat("is_mirror"))):
             trace, key = self._finder.find(call, positions)
             if call.batch is None:
                 self.eager_reason = traces.eager_reason
