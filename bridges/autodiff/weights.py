@@ -55,6 +55,12 @@ class Weight:
     def trainable(self) -> bool:
         return self.is_parameter and self._is_float and (self.switch is None or self.switch.trainable)
 
+    @property
+    def original(self) -> "Weight":
+        """The guest's weight if this is a host's variable for one, and else this weight."""
+        hosted = getattr(self.switch, "weight", None)
+        return hosted.original if isinstance(hosted, Weight) and hosted is not self else self
+
     @functools.cached_property
     def _is_float(self) -> bool:
         return is_differentiable(self.dtype)

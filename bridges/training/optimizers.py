@@ -144,6 +144,13 @@ class Optimizer:
         self._by_updater = [(updater_class(arrays), weights) for arrays, weights in by_framework.items()]
 
     def _plan(self, weights: list[Weight]) -> None:
+        seen: dict[Weight, Weight] = {}
+        for weight in weights:
+            if (other := seen.setdefault(weight.original, weight)) is not weight:
+                raise ArgumentError(
+                    f"{self._names[other]!r} and {self._names[weight]!r} are one parameter, which a step would "
+                    "update twice. Use its model either directly or through one host, in both places"
+                )
         members: defaultdict[Hashable, list[Weight]] = defaultdict(list)
         for weight in weights:
             name, place = self._names[weight], (weight.arrays, weight.device, weight.dtype)

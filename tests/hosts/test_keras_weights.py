@@ -302,3 +302,18 @@ def test_torch_trains_a_keras_model_whose_guest_has_one_weight():
             each(torch.tensor(X)).square().mean().backward()
             optimizer.step()
     assert_trees_close(guest.weight, twin.weight)
+
+
+@pytest.mark.parametrize("host", ["keras", "torch"])
+def test_a_step_refuses_a_parameter_that_is_used_both_directly_and_through_a_host(host):
+    stage, _ = pair(FOREIGN if host == "keras" else "jax")
+    if host == "keras":
+        outer = keras.Sequential([keras.Input((4,)), br.as_keras(stage)])
+    else:
+        outer = nn.Sequential(br.as_torch(stage))
+    model = br.chain(outer, stage)
+    y, backward = model.forward(X)
+    backward(y)
+    with pytest.raises(br.ArgumentError, match="are one parameter"):
+        br.Adam(model).step()
+    assert_trees_close(model(X), y)

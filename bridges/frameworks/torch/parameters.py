@@ -115,6 +115,10 @@ class HostedParameter(nn.Parameter):
     """A parameter that tells its guest of what torch keeps no count of: `.data`, and freezing."""
 
     @property
+    def hosted_weight(self) -> Weight | None:
+        return _links[self].shared.weight if self in _links else None
+
+    @property
     def data(self) -> Tensor:
         if (link := _links.get(self)) is not None and not link.is_stepping:
             LinkedTensors([self]).synchronize(before_writing=True)

@@ -28,6 +28,11 @@ class TorchWeight(Weight):
     )
 
     @property
+    def original(self) -> Weight:
+        hosted: Weight | None = getattr(self.holder, "hosted_weight", None)
+        return super().original if hosted is None else hosted.original
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.holder.shape)
 
