@@ -95,7 +95,9 @@ class ModuleTree:
         return [(place, name) for place in places for name in place.changes()]
 
     def _is_tied_to_tree(self, cls: type) -> bool:
-        """Whether a class's methods get at the tree past `self`: by a global, a closure or a cache."""
+        """Whether a user's methods get at the tree past `self`: by a global, a closure or a cache."""
+        if cls.__module__.partition(".")[0] == self.library.base.__module__.partition(".")[0]:
+            return False
         members = [value.fget if type(value) is property else value for value in vars(cls).values()]
         is_cached = any(type(member) is _CACHED_FUNCTION for member in members)
         return is_cached or self._leads_here([each for each in members if type(each) is types.FunctionType])
