@@ -163,8 +163,8 @@ class Box(Weight):
 class SavedValues:
     """A copy of some weights' values, for noticing a change where the framework counts no writes."""
 
-    def __init__(self, weights: Iterable[Weight], parameters_only: bool = True) -> None:
-        self.weights = [weight for weight in weights if weight.is_parameter or not parameters_only]
+    def __init__(self, weights: Iterable[Weight]) -> None:
+        self.weights = list(weights)
         self.contents = list(map(_content, self.weights))
 
     def has_changed(self) -> bool:
