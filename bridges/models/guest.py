@@ -129,6 +129,12 @@ class Guest:
     def set_trainable(self, weight: Weight, trainable: bool) -> None:
         """Freeze or unfreeze a parameter in the model itself, if its framework has a way to."""
 
+    def take_parameters(self, copies: Mapping[str, Array]) -> None:
+        """Hold these torch parameters in place of equal ones, if the model has made torch parameters itself.
+
+        They were unpickled or copied beside the model, and a copied optimizer may refer to them.
+        """
+
     def regularizers(self) -> Sequence[Hashable]:
         return ()
 

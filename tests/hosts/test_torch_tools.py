@@ -388,8 +388,6 @@ def test_updates_by_hand_copy_only_what_someone_else_holds(dtype):
 
 @foreign
 def test_a_pickle_keeps_modes_freezing_and_the_optimizers_parameters(name):
-    if name.startswith("keras") and BACKEND == "torch":
-        pytest.skip("Keras makes new parameters when it is unpickled, which no optimizer can follow")
     module = br.as_torch(br.chain(nn.Linear(4, 4), build(name, noisy=True).model)).eval()
     [*module.parameters()][-1].requires_grad_(False)
     optimizer, y, file = torch.optim.SGD(module.parameters(), 0.1), module(X), io.BytesIO()

@@ -143,6 +143,14 @@ class KerasGuest(LayerGuest):
             if not layer.trainable and any(variable is weight.switch for variable in layer.weights):
                 internals.unfreeze_alone(layer)
 
+    def take_parameters(self, copies: Mapping[str, Array]) -> None:
+        if keras.backend.backend() == "torch":
+            for name, weight in self.weights().items():
+                if name in copies and type(copies[name]) is type(weight.holder):
+                    internals.set_own_value(weight.switch, copies[name])
+            internals.list_torch_parameters_again(self.layers)
+            self.forget_weights()
+
     def scope(self, values: Mapping[Weight, Array]) -> CallScope:
         """Return a scope in which this thread's reads of these weights give `values`."""
         return CallScope({id(weight.switch): value for weight, value in values.items()})

@@ -146,6 +146,11 @@ def set_own_value(variable: Any, value: Any) -> None:
     variable._value = value
 
 
+def list_torch_parameters_again(layers: Iterable[Any]) -> None:
+    for layer in layers:
+        layer._track_variables()
+
+
 def watch_removal(cls: type, on_removal: Callable[[Any], None]) -> None:
     """Call `on_removal` before a variable of this class loses its value, as it does while JAX's `fit` runs."""
 

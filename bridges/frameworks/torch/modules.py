@@ -57,6 +57,11 @@ class TorchHost(GuestLayer):
         vars(self).update(guest=model, _last=threading.local(), _lock=threading.RLock(), _dtype=None)
         shims = [stage for _, stage in model.walk() if isinstance(stage, Shim)]
         vars(self)["training"] = not shims or any(shim.guest.is_in_training() for shim in shims)
+        for prefix, stage in model.walk():
+            if isinstance(stage, Shim) and copied:
+                stage.guest.take_parameters(
+                    {name: copied[prefix + name] for name in stage.own_weights() if prefix + name in copied}
+                )
         self._mount(copied or {})
 
     def _mount(self, copied: Mapping[str, Tensor]) -> None:
@@ -86,10 +91,10 @@ class TorchHost(GuestLayer):
         """Take over what was assigned on the guest's side. Calls, optimizers and `state_dict` do so themselves."""
         self._current().linked.synchronize(before_writing=True)
 
-    def _linked_tensors(self) -> dict[str, Tensor]:
+    def _guests_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors of the stages that are no torch modules."""
         places = self._current().places
-        tensors = {name: places[w].tensor for name, w in self.guest.weights().items() if w in places}
-        return {name: tensor for name, tensor in tensors.items() if is_linked(tensor)}
+        return {name: places[w].tensor for name, w in self.guest.weights().items() if w in places}
 
     # Calling
 
@@ -239,7 +244,7 @@ class TorchHost(GuestLayer):
     def __reduce_ex__(self, protocol: Any) -> Any:
         mounted = self._current()
         mounted.linked.synchronize()
-        tensors = self._linked_tensors()
+        tensors = self._guests_tensors()
         parameters = {name: x for name, x in tensors.items() if isinstance(x, nn.Parameter)}
         flags = {name: x.requires_grad for name, x in parameters.items()}
         modes = {path: layer.training for path, layer in mounted.layers.items()}
@@ -249,14 +254,14 @@ class TorchHost(GuestLayer):
     def __setstate__(self, state: Any) -> None:
         attributes, flags, modes = state
         vars(self).update(attributes)
-        tensors = self._linked_tensors()
+        tensors = self._guests_tensors()
         for name, flag in flags.items():
             tensors[name].requires_grad_(flag)
         for path, layer in self._mounted.layers.items():
             layer.training = modes.get(path, layer.training)
         if self._dtype is not None:
             for tensor in tensors.values():
-                if tensor.is_floating_point():
+                if tensor.is_floating_point() and is_linked(tensor):
                     self._cast(tensor, self._dtype)
 
     def __prepare_scriptable__(self) -> nn.Module:
