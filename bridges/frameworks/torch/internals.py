@@ -55,7 +55,7 @@ def backward(
         return True
     storages = list(map(_STORAGE, cotangents))
     addresses = list(map(_STORAGE_ADDRESS, storages))
-    uses = _use_count and sum(map(_use_count, addresses))
+    uses = 0 if _use_count is None else sum(map(_use_count, addresses))
     # The public function spends three times as long as the engine on checks that the tape has made.
     _run_backward(tuple(edges), tuple(cotangents), retain, False, tuple(leaves), True, True)
     return _use_count is None or bool(sum(map(_use_count, addresses)) > uses)
