@@ -225,7 +225,7 @@ class Comparison:
         assert_trees_close(self.model(x), self.twin.infer(x), atol=1e-4)
 
     def list_in_a_host(self):
-        found = sorted(native.read(p).sum() for p in self.host.parameters())
+        found = sorted(native.read(p.detach()).sum() for p in self.host.parameters())
         assert_trees_close(found, sorted(self.twin.read(p).sum() for p in self.twin.parameters()), atol=1e-3)
 
     def step(self):
