@@ -44,8 +44,8 @@ class Weight:
         handle: Self | None = _handles.get(identity)
         if handle is None:
             with _creating:
-                handle = _handles.get(identity) or cls(holder, *key)
-                _handles[identity] = handle
+                made: Self = _handles.get(identity) or cls(holder, *key)
+                handle = _handles[identity] = made
         return handle
 
     def __init__(self, holder: Any) -> None:

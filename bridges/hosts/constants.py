@@ -5,7 +5,7 @@ from typing import Any
 from bridges.arrays import trees
 from bridges.arrays.registry import arrays_of
 from bridges.errors import UnsupportedArrayError, UnsupportedOperationError
-from bridges.models.traces import static_key
+from bridges.models.tracing.traces import static_key
 
 
 class Unavailable:

@@ -14,7 +14,7 @@ from bridges.arrays.routes import route_between
 from bridges.arrays.transfers import open_logs
 from bridges.autodiff.values import Value, to_host
 from bridges.autodiff.weights import Weight
-from bridges.models.locks import with_locks
+from bridges.models.isolation.locks import with_locks
 from bridges.models.model import Model
 
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}

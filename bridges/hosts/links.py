@@ -24,7 +24,7 @@ from bridges.autodiff.values import Value, to_host
 from bridges.autodiff.weights import Weight
 from bridges.errors import ConflictingWritesError
 from bridges.interrupts import uninterrupted
-from bridges.models.locks import ModelLock, with_locks
+from bridges.models.isolation.locks import ModelLock, with_locks
 
 _ADDRESS, _VIEW, _LOAN = attrgetter("address"), attrgetter("memory.view"), attrgetter("loan")
 _CAPSULE = methodcaller("__dlpack__")

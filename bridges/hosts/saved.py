@@ -20,7 +20,7 @@ from bridges.errors import BackwardError
 from bridges.hosts.shapes import Spec
 from bridges.hosts.steps import Batch, Evaluated, Step
 from bridges.hosts.transforms import Gradient, Tangent
-from bridges.models.traces import remembered, same_results
+from bridges.models.tracing.traces import remembered, same_results
 
 BUDGET = 2**30  # The bytes that one host may hold in passes, beyond the latest.
 MIN_PASS_BYTES = 2**16  # Python's objects and the framework's graph take memory too.

@@ -13,7 +13,7 @@ from bridges.autodiff.values import Value
 from bridges.errors import ArgumentError, BridgesError, UnsupportedOperationError
 from bridges.hosts.constants import fixed
 from bridges.hosts.steps import Evaluated, Forward
-from bridges.models.traces import common_shape
+from bridges.models.tracing.traces import common_shape
 
 # The pairs of sizes at which an open axis is tried, until the model accepts one. The batch axis gets 2 and 3.
 OPEN_SIZES = ((64, 192), (32, 48), (4, 8), (512, 1536), (16384, 49152))

@@ -9,7 +9,7 @@ from bridges.autodiff.values import Value
 from bridges.errors import UnsupportedOperationError
 from bridges.models.passes import Pass
 from bridges.models.seeds import seeds_from
-from bridges.models.traces import static_key
+from bridges.models.tracing.traces import static_key
 
 
 def run_in_a_loop(

@@ -17,7 +17,7 @@ from bridges.autodiff.stages import IS_LISTENING, note_stage, watching
 from bridges.autodiff.values import Value
 from bridges.autodiff.weights import Weight, bound, check_names, match
 from bridges.interrupts import temporarily
-from bridges.models.locks import ModelLock, hold_for_writing, with_locks
+from bridges.models.isolation.locks import ModelLock, hold_for_writing, with_locks
 from bridges.models.passes import Pass
 from bridges.models.plans import Args, Kwargs, Plan, Signature
 from bridges.text import format_table

@@ -13,7 +13,7 @@ from bridges.autodiff.values import as_value, to_host
 from bridges.autodiff.weights import Weight
 from bridges.errors import BridgesError, UnsupportedOperationError
 from bridges.models.guest import Guest
-from bridges.models.locks import lock_of, with_locks
+from bridges.models.isolation.locks import lock_of, with_locks
 
 Reduction = tuple[Callable[..., object], tuple[object, ...]]
 

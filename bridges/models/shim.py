@@ -11,12 +11,13 @@ from bridges.arrays.registry import frameworks_of
 from bridges.autodiff.values import Value
 from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError, UnsupportedOperationError
-from bridges.models import generators, seeds
+from bridges.models import seeds
 from bridges.models.arguments import parse_no_grad
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Inputs, owner_of
-from bridges.models.inplace import run_in_place
-from bridges.models.locks import Change, ModelLock, lock_of
+from bridges.models.isolation import generators
+from bridges.models.isolation.inplace import run_in_place
+from bridges.models.isolation.locks import Change, ModelLock, lock_of
 from bridges.models.model import Args, Kwargs, Stage
 from bridges.models.passes import Pass
 from bridges.models.precision import LossScale, parse_precision

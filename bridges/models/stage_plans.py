@@ -8,7 +8,7 @@ import numpy as np
 
 from bridges.arrays import trees
 from bridges.arrays.devices import choose_device
-from bridges.arrays.dtypes import FLOAT32, FLOAT64, is_differentiable
+from bridges.arrays.dtypes import FLOAT32, FLOAT64, DType, is_differentiable
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.registry import arrays_of
 from bridges.autodiff.cotangents import NO_SPARSE_GRADIENT
@@ -16,10 +16,11 @@ from bridges.autodiff.tape import Record
 from bridges.autodiff.values import Slot, Value, as_traced_value, as_value
 from bridges.autodiff.weights import Weight
 from bridges.errors import BridgesError, UnsupportedOperationError
-from bridges.models import generators, special
+from bridges.models import special
 from bridges.models.arguments import barred_leaves, leaf_path
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Inputs, Mode
+from bridges.models.isolation import generators
 from bridges.models.masks import attach_masks, masks_of
 from bridges.models.passes import Pass
 from bridges.models.plans import Args, Kwargs
@@ -141,7 +142,7 @@ class StagePlan:
         try:
             for leaf in values:
                 if type(leaf) is Value:
-                    dtype = FLOAT32 if leaf.dtype == FLOAT64 and self._narrows() else None
+                    dtype: DType | None = FLOAT32 if leaf.dtype == FLOAT64 and self._narrows() else None
                     if run.widens and shim.arrays.has_wide_integers and leaf.dtype == _INT32:
                         dtype = _INT64
                     # The caller's promise covers the caller's arrays, not what an earlier stage holds.

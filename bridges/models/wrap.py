@@ -43,6 +43,10 @@ def wrap(model: Any, *, framework: str | None = None, **options: Any) -> Model:
             f"a {type(model).__name__} is not a model. Pass a torch, Keras, TensorFlow, Flax, Equinox, "
             "Paddle or Thinc model, or a function with framework="
         )
+    if framework is None and isinstance(getattr(model, "guest", None), Model):
+        raise NotAModelError(
+            "a hosted function holds no weights of its own. Write yours back with fn.assign, and pass fn.guest"
+        )
     if framework is None:
         raise NotAModelError(
             f"cannot tell which framework {getattr(model, '__name__', type(model).__name__)} is written in. "

@@ -18,7 +18,8 @@ def migrated(stored: Archive, weights: Mapping[str, Weight]) -> Archive:
     layers: dict[str, bool] = {}  # This says for each layer whether some of its parameters were frozen.
     for found in filter(None, map(_NUMBERED.fullmatch, stored.entries)):
         layers[found[1]] = layers.get(found[1], False) or bool(found[2])
-    names, added = {}, {}
+    names: dict[str, str] = {}
+    added: dict[str, Entry] = {}
     for layer, has_frozen in layers.items():
         hosted = {name: weight for name, weight in weights.items() if name.startswith(f"{layer}mirrors.")}
         counts = {"trainable": 0, "non_trainable": 0}

@@ -13,10 +13,10 @@ from bridges.arrays.memory import HostArray
 from bridges.autodiff.weights import Weight
 from bridges.errors import ArgumentError
 from bridges.interrupts import uninterrupted
-from bridges.models.locks import with_locks
+from bridges.models.isolation.locks import with_locks
 from bridges.models.model import Model
 from bridges.models.shim import Shim
-from bridges.models.traces import remembered
+from bridges.models.tracing.traces import remembered
 from bridges.models.wrap import wrap_to_update
 from bridges.training.entries import Entry, shims_of
 from bridges.training.groups import Groups, LearningRate, Options, check_number, check_rate

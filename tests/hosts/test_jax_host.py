@@ -491,3 +491,8 @@ def test_jax_export_works_or_names_the_remedy():
             jax.export.export(jax.jit(fn))(fn.params, x)
     fn = br.as_jax(build("flax-nnx").model)
     assert_trees_close(jax.export.export(jax.jit(fn))(fn.params, X).call(fn.params, X), fn(fn.params, X))
+
+
+def test_the_function_itself_is_no_model_to_save_or_export():
+    with pytest.raises(br.NotAModelError, match=r"pass fn\.guest"):
+        br.wrap(br.as_jax(build("torch").model))

@@ -24,7 +24,7 @@ from bridges.hosts.exporting import EXPORT
 from bridges.hosts.hosting import require_built
 from bridges.hosts.saved import PassStore
 from bridges.interrupts import uninterrupted
-from bridges.models.locks import with_locks
+from bridges.models.isolation.locks import with_locks
 from bridges.models.model import Model
 from bridges.models.plans import Layout, Signature
 from bridges.training import extras

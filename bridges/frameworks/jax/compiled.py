@@ -12,7 +12,7 @@ from bridges.arrays.registry import arrays_of
 from bridges.frameworks.jax.programs import Forward, Layout, Program, Results
 from bridges.frameworks.jax.pullbacks import Function, Linearization, ResidualPullback, are_new
 from bridges.models.calls import Call
-from bridges.models.traces import static_key
+from bridges.models.tracing.traces import static_key
 from bridges.models.tracing.watcher import NeedsEager, Promise, Watcher
 
 # XLA's command buffers fail on memory that was imported from another framework.

@@ -16,7 +16,7 @@ from bridges.frameworks.jax.trees import Tree, with_distinct_names
 from bridges.frameworks.jax.weights import Leaf
 from bridges.models import seeds
 from bridges.models.guest import Inputs, Mode, Outputs, mode_at, owner_of
-from bridges.models.watched import WatchedGuest
+from bridges.models.tracing.watched import WatchedGuest
 
 _KEY_NAMES = ("key", "rng")
 _TRAINING_NAMES = ("train", "training", "is_training")

@@ -30,7 +30,7 @@ from bridges.hosts.steps import Batch, Evaluated, Forward, split_call
 from bridges.models.model import Args, Kwargs, Model
 from bridges.models.passes import Pass
 from bridges.models.shim import Shim
-from bridges.models.traces import static_key
+from bridges.models.tracing.traces import static_key
 
 _Result = TypeVar("_Result")
 # The integers of a key, as an array or as constants. With None, a guest draws from its own generators.

@@ -18,8 +18,8 @@ from bridges.frameworks.jax.replicas import Part, Replica, raw_value, set_raw_va
 from bridges.frameworks.jax.trees import with_distinct_names
 from bridges.frameworks.jax.weights import JaxWeight, as_data, like
 from bridges.models.guest import Inputs, Mode, Outputs, mode_at
+from bridges.models.tracing.watched import WatchedGuest
 from bridges.models.tracing.watcher import NeedsEager
-from bridges.models.watched import WatchedGuest
 
 _EVAL_FLAGS = ("deterministic", "use_running_average")
 

@@ -23,8 +23,8 @@ from bridges.frameworks.jax.pullbacks import (
 from bridges.frameworks.jax.weights import as_data
 from bridges.models.calls import Call
 from bridges.models.guest import Outputs
-from bridges.models.traces import same_results
-from bridges.models.watched import WatchedGuest
+from bridges.models.tracing.traces import same_results
+from bridges.models.tracing.watched import WatchedGuest
 
 
 @jax.tree_util.register_static

@@ -23,9 +23,9 @@ from bridges.frameworks.jax.weights import with_values
 from bridges.models.calls import Call, CannotBatch, Result
 from bridges.models.guest import Guest, owner_of
 from bridges.models.shim import Shim
-from bridges.models.traces import TraceCache, call_key, remembered
+from bridges.models.tracing.traces import TraceCache, call_key, remembered
+from bridges.models.tracing.watched import WatchedGuest
 from bridges.models.tracing.watcher import NeedsEager, stop_enclosing_trace
-from bridges.models.watched import WatchedGuest
 
 MAX_SHAPES = 64  # The compiled code for each takes a megabyte or more.
 _is_jit_disabled = functools.partial(getattr, jax.config, "jax_disable_jit")

@@ -7,7 +7,7 @@ from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
 from bridges.models.guest import Inputs, Mode, Outputs
-from bridges.models.watched import WatchedGuest
+from bridges.models.tracing.watched import WatchedGuest
 
 # What calling, compiling or fitting a model changes, and its results do not depend on.
 BOOK_KEEPING = frozenset(

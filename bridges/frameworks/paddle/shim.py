@@ -18,10 +18,17 @@ from bridges.frameworks.paddle import internals
 from bridges.frameworks.paddle.arrays import ARRAYS
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Mode, Outputs, mode_at, owner_of
-from bridges.models.locks import lock_of
-from bridges.models.modules import IS_TRAINING, Library, ModuleTree
-from bridges.models.reachable import undoing_writes
-from bridges.models.replicas import Replica, flags_off_the_model, needs_original, on_view, rebound, take_back
+from bridges.models.isolation.locks import lock_of
+from bridges.models.isolation.modules import IS_TRAINING, Library, ModuleTree
+from bridges.models.isolation.reachable import undoing_writes
+from bridges.models.isolation.replicas import (
+    Replica,
+    flags_off_the_model,
+    needs_original,
+    on_view,
+    rebound,
+    take_back,
+)
 from bridges.models.shim import Shim
 
 # Two backward passes through one parameter at once crash Paddle.

@@ -17,6 +17,7 @@ from bridges.arrays.origins import share_second_hand
 from bridges.arrays.parts import Parts, RaggedParts, SparseParts, Text
 from bridges.arrays.sequences import register_ragged
 from bridges.errors import DeviceError
+from bridges.frameworks.nonpublic import find
 from bridges.frameworks.tensorflow import internals
 
 _FLOAT8 = dtypes.existing(name for name in dtypes.FLOAT8_NAMES if hasattr(tf.dtypes.experimental, name))
@@ -26,7 +27,7 @@ _BY_IDENTITY = {id(native): dtype for native, dtype in NUMPY_DTYPES.items()}
 _STANDARD = frozenset(tf.as_dtype(dtype).as_datatype_enum for dtype in dtypes.STANDARD)
 _ORDINARY = frozenset(tf.as_dtype(dtype).as_datatype_enum for dtype in dtypes.ORDINARY)
 _to_dlpack, _from_dlpack = tf.experimental.dlpack.to_dlpack, tf.experimental.dlpack.from_dlpack
-_export = internals.find(internals.TO_CAPSULE) or _to_dlpack
+_export = find(internals.TO_CAPSULE) or _to_dlpack
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 _asarray, _ndarray = np.asarray, np.ndarray
 _backing_device: Callable[[tf.Tensor], str] = internals.quick_getter("backing_device", lambda x: x.device)

@@ -16,7 +16,7 @@ from bridges.frameworks.tensorflow.arrays import ARRAYS
 from bridges.frameworks.tensorflow.effects import EagerDraws
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Outputs
-from bridges.models.watched import WatchedGuest
+from bridges.models.tracing.watched import WatchedGuest
 
 # Each tape allows one more derivative. A Hessian by forward mode takes four.
 MAX_TAPES = 5

@@ -11,7 +11,7 @@ from bridges.frameworks.tensorflow.flat import FlatGuest
 from bridges.frameworks.tensorflow.guests import ModuleGuest, loaded_keras
 from bridges.frameworks.tensorflow.tracing import Trace
 from bridges.models.calls import Call, CannotBatch
-from bridges.models.traces import TraceCache, call_key, common_shape, remembered
+from bridges.models.tracing.traces import TraceCache, call_key, common_shape, remembered
 from bridges.models.tracing.watcher import Promise, Watcher
 
 Shapes = tuple[tuple[int | None, ...], ...]

@@ -10,8 +10,8 @@ from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
 from bridges.frameworks.tensorflow import eager
 from bridges.models.calls import Call
-from bridges.models.traces import static_key
-from bridges.models.watched import WatchedGuest
+from bridges.models.tracing.traces import static_key
+from bridges.models.tracing.watched import WatchedGuest
 
 
 class FlatGuest:

@@ -16,7 +16,7 @@ from bridges.frameworks.tensorflow import internals
 from bridges.frameworks.tensorflow.arrays import NUMPY_DTYPES
 from bridges.frameworks.tensorflow.weights import TensorFlowWeight
 from bridges.models.guest import Inputs, Mode, Outputs
-from bridges.models.watched import WatchedGuest
+from bridges.models.tracing.watched import WatchedGuest
 
 
 def variable_weight(node: Any) -> Weight | None:

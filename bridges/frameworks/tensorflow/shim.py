@@ -21,7 +21,7 @@ from bridges.frameworks.tensorflow.tracing import Trace
 from bridges.models.calls import Call, CannotBatch, Result
 from bridges.models.guest import Guest, owner_of
 from bridges.models.shim import Shim
-from bridges.models.traces import same_results
+from bridges.models.tracing.traces import same_results
 from bridges.models.tracing.watcher import stop_enclosing_trace
 
 _HOLDER = attrgetter("holder")

@@ -20,7 +20,7 @@ from bridges.frameworks.tensorflow.flat import FlatGuest
 from bridges.frameworks.tensorflow.functions import Graph
 from bridges.frameworks.tensorflow.guests import variable_weight
 from bridges.models.calls import Call
-from bridges.models.traces import remembered
+from bridges.models.tracing.traces import remembered
 from bridges.models.tracing.watcher import NeedsEager, Promise, Watcher
 
 

@@ -12,7 +12,7 @@ from bridges.autodiff.weights import Weight
 from bridges.frameworks.keras.switches import SwitchedWeight
 from bridges.frameworks.tensorflow.arrays import ARRAYS, device_of
 from bridges.frameworks.tensorflow.functions import Graph
-from bridges.models.traces import remembered
+from bridges.models.tracing.traces import remembered
 
 
 class TensorFlowWeight(SwitchedWeight):

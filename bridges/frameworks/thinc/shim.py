@@ -21,7 +21,7 @@ from bridges.errors import ArgumentError, NotAModelError, UnsupportedOperationEr
 from bridges.frameworks.thinc import internals
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Inputs, Outputs
-from bridges.models.reachable import undoing_writes
+from bridges.models.isolation.reachable import undoing_writes
 from bridges.models.shim import Shim
 from bridges.training.keepers import hosted_model
 

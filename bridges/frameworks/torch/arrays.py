@@ -235,7 +235,7 @@ class TorchArrays(Arrays):
 
     def quick_share(self, view: HostArray) -> torch.Tensor | None:
         if view.dtype in _REAL and view.flags.carray:
-            base = view.base
+            base: object = view.base
             try:
                 if base is None or (type(base) is _ndarray and base.base is None):
                     return _from_numpy(view)
@@ -244,8 +244,8 @@ class TorchArrays(Arrays):
                     shared = _from_numpy(view)
                     vars(shared.untyped_storage())[LOAN] = view
                     return shared
-                shared = share_second_hand(view, self)
-                return shared
+                second_hand: torch.Tensor | None = share_second_hand(view, self)
+                return second_hand
             except (TypeError, ValueError):  # An axis of length 1 has an odd stride.
                 pass
         return None

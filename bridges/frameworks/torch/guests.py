@@ -14,9 +14,9 @@ from bridges.autodiff.weights import Weight
 from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.weights import TorchBuffer, TorchWeight
 from bridges.models.guest import Guest, Inputs, Mode, Outputs, owner_of
-from bridges.models.locks import lock_of
-from bridges.models.modules import IS_TRAINING, Library, ModuleTree
-from bridges.models.replicas import Replica, flags_off_the_model, needs_original, rebound
+from bridges.models.isolation.locks import lock_of
+from bridges.models.isolation.modules import IS_TRAINING, Library, ModuleTree
+from bridges.models.isolation.replicas import Replica, flags_off_the_model, needs_original, rebound
 
 # These neither write to their input nor return a view of it.
 _COMPUTING = {

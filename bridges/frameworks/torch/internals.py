@@ -7,12 +7,15 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.utils.dlpack
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from bridges.frameworks.nonpublic import find, require
 
 # The public function looks for `__dlpack__` first, which takes longer than the import itself.
-from_capsule: Callable[[Any], torch.Tensor] = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+from_capsule: Callable[[Any], torch.Tensor] = getattr(
+    torch._C, "_from_dlpack", torch.utils.dlpack.from_dlpack
+)
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
 
 

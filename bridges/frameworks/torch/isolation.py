@@ -15,7 +15,7 @@ from bridges.frameworks.torch.guests import LIBRARY, ModuleGuest
 from bridges.frameworks.torch.weights import TorchWeight, versions
 from bridges.models.calls import Call, CannotBatch
 from bridges.models.guest import Inputs, Outputs
-from bridges.models.replicas import Replica, take_back
+from bridges.models.isolation.replicas import Replica, take_back
 
 _MAX_IDLE_REPLICAS = 8
 _DATA: Any = torch.Tensor.data

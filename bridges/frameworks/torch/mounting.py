@@ -16,8 +16,8 @@ from bridges.frameworks.torch.guests import ModuleGuest
 from bridges.frameworks.torch.layers import GuestBatchNorm, GuestLayer
 from bridges.frameworks.torch.parameters import LinkedTensors, tensor_for
 from bridges.models.guest import LayerModes
+from bridges.models.isolation.modules import IS_TRAINING
 from bridges.models.model import Model
-from bridges.models.modules import IS_TRAINING
 from bridges.models.shim import Shim
 
 _RUNNING_MEANS = ("moving_mean", "mean", "_mean")  # Keras, Flax and Paddle have these names.

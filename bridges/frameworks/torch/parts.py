@@ -18,7 +18,7 @@ from bridges.frameworks.torch.autograd import call_step, is_pure
 from bridges.frameworks.torch.mounting import Mounted
 from bridges.frameworks.torch.parameters import LinkedTensors
 from bridges.hosts.steps import Arguments, Forward, split_call
-from bridges.models.locks import hold_for_writing
+from bridges.models.isolation.locks import hold_for_writing
 from bridges.models.model import Args, Kwargs, Model, Stage
 from bridges.models.plans import Layout
 from bridges.models.shim import Shim

@@ -23,8 +23,8 @@ from bridges.frameworks.torch.trials import try_out
 from bridges.frameworks.torch.weights import versions
 from bridges.models.calls import Call, Result
 from bridges.models.guest import Guest, Inputs, Outputs, owner_of
-from bridges.models.modules import IS_TRAINING
-from bridges.models.replicas import flags_off_the_model, on_view
+from bridges.models.isolation.modules import IS_TRAINING
+from bridges.models.isolation.replicas import flags_off_the_model, on_view
 from bridges.models.shim import Shim
 
 _HOLDER, _REQUIRES_GRAD = attrgetter("holder"), attrgetter("holder.requires_grad")

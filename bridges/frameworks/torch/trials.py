@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from bridges.frameworks.torch import internals
 from bridges.models.calls import Result
-from bridges.models.reachable import undoing_writes
+from bridges.models.isolation.reachable import undoing_writes
 
 
 class _KnownShapes(TorchFunctionMode):

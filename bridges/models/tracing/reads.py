@@ -34,7 +34,7 @@ from bridges.models.tracing.places import (
     namespace_of,
     storage_of,
 )
-from bridges.models.watched import WatchedGuest
+from bridges.models.tracing.watched import WatchedGuest
 
 # Comparing this much takes longer than any eager call would lose, so it is not even copied.
 _HOPELESS_BYTES = 2**28

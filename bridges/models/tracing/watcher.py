@@ -10,7 +10,7 @@ from bridges.models.tracing.calls import CallObserver, Stop
 from bridges.models.tracing.contents import Buffer
 from bridges.models.tracing.places import Attributes, Place, Snapshot
 from bridges.models.tracing.reads import Reads
-from bridges.models.watched import WatchedGuest
+from bridges.models.tracing.watched import WatchedGuest
 
 _Result = TypeVar("_Result")
 

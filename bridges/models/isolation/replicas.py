@@ -13,8 +13,8 @@ from operator import is_not
 from typing import Any, TypeVar
 
 from bridges.models.guest import owner_of
-from bridges.models.modules import IS_TRAINING, ModuleTree
-from bridges.models.reachable import replace_within
+from bridges.models.isolation.modules import IS_TRAINING, ModuleTree
+from bridges.models.isolation.reachable import replace_within
 
 _MISSING = object()
 _MAX_VIEWS = 16

@@ -6,7 +6,7 @@ from typing import Any
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight, bound
 from bridges.models.guest import Guest, Inputs, Mode, Outputs
-from bridges.models.settings import Settings
+from bridges.models.tracing.settings import Settings
 
 
 class WatchedGuest(Guest):

@@ -14,9 +14,9 @@ from bridges.arrays.transfers import open_logs
 from bridges.autodiff.values import Value, as_value
 from bridges.autodiff.weights import Weight
 from bridges.models.calls import Call, CannotBatch, Result
-from bridges.models.locks import GroupLock
+from bridges.models.isolation.locks import GroupLock
+from bridges.models.isolation.suspects import run_and_ask
 from bridges.models.seeds import draw_states
-from bridges.models.suspects import run_and_ask
 
 _Result = TypeVar("_Result")
 

@@ -14,8 +14,8 @@ from bridges.arrays.memory import HostArray
 from bridges.arrays.registry import arrays_of
 from bridges.models.calls import Call
 from bridges.models.tracing.places import PLAIN
+from bridges.models.tracing.watched import WatchedGuest
 from bridges.models.tracing.watcher import NeedsEager, Promise, Watcher
-from bridges.models.watched import WatchedGuest
 
 FREE_TRACES = 12  # This many are made at first sight.
 PATIENCE = 20  # After those, a call has to come back this often before it is traced.

@@ -11,7 +11,7 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from bridges.models.reachable import reachable
+from bridges.models.isolation.reachable import reachable
 from bridges.models.tracing.places import PLAIN, Attributes, Items, Place, Snapshot
 
 IS_TRAINING = attrgetter("training")

@@ -9,7 +9,7 @@ from bridges.autodiff.tape import Gradients, Pullback
 from bridges.autodiff.values import Value
 from bridges.autodiff.weights import Weight, bound
 from bridges.models.calls import Call, CannotBatch, Result
-from bridges.models.locks import Change, ModelLock
+from bridges.models.isolation.locks import Change, ModelLock
 
 _Result = TypeVar("_Result")
 
