@@ -2,7 +2,7 @@
 
 import builtins
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,9 @@ from bridges.export.attributes import SavedAttributes
 from bridges.export.exporter import OPSET, Argument, FlatFunction, Traced, silencing
 from bridges.frameworks.torch.guests import ModuleGuest
 from bridges.models.calls import Call
+from bridges.models.guest import Guest
 from bridges.models.shim import Shim
+from bridges.models.watched import WatchedGuest
 
 
 def call_guest(shim: Shim, call: Call) -> list[Any]:
@@ -34,11 +36,19 @@ def call_guest(shim: Shim, call: Call) -> list[Any]:
 
     # Only a hook finds the modules that a plain function or a Keras model calls.
     with torch.no_grad(), attributes, register_module_forward_pre_hook(prepare):
-        for module in shim.guest.tree.modules if isinstance(shim.guest, ModuleGuest) else ():
+        for module in _known_modules(shim.guest):
             prepare(module)
         result = shim.execute(call._replace(is_direct=True, is_pinned=True))
     assert result is not None  # The recorded passes have built the guest.
     return result.leaves
+
+
+def _known_modules(guest: Guest) -> Iterable[nn.Module]:
+    """These are prepared in advance, since a Keras layer checks its inputs before the hook runs."""
+    if isinstance(guest, ModuleGuest):
+        return guest.tree.modules
+    parts = guest.settings.found.values() if isinstance(guest, WatchedGuest) else ()
+    return [part for part in (guest.owner, *parts) if isinstance(part, nn.Module)]
 
 
 def to_onnx(function: FlatFunction, arguments: Sequence[Argument]) -> Traced:
