@@ -20,7 +20,7 @@ from bridges.frameworks.torch.guests import ModuleGuest
 from bridges.models.calls import Call
 from bridges.models.guest import Guest
 from bridges.models.shim import Shim
-from bridges.models.watched import WatchedGuest
+from bridges.models.tracing.watched import WatchedGuest
 
 
 def call_guest(shim: Shim, call: Call) -> list[Any]:
