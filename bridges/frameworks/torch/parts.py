@@ -44,7 +44,10 @@ class ForeignPart:
         self._swappable = {name: places[weight] for name, weight in weights.items() if weight in places}
         self._linked = LinkedTensors(place.tensor for place in self._swappable.values())
         self._has_state = not self._swappable.keys() <= self.weights.keys()
-        self._is_restless = True  # Whether weights have lately moved, and so may move again during a call.
+        self._state = LinkedTensors(
+            p.tensor for name, p in self._swappable.items() if name not in self.weights
+        )
+        self._is_restless = True  # Whether parameters have lately moved, and so may move again during a call.
         self._has_seeds = any(weight.is_seed for weight in weights.values())
         self._draws = any(shim.arrays is not ARRAYS and shim.arrays.mutable for shim in self.shims)
         self._always_trains = any(shim.training is True for shim in self.shims)
@@ -72,7 +75,10 @@ class ForeignPart:
         # The call may move weights: it replaces statistics, and TensorFlow copies a table that it looks up.
         with hold_for_writing([shim.lock for shim in self.shims] if training and self._has_state else ()):
             results = self._call(args, kwargs, training, *options)
-            self._is_restless = self._linked.synchronize() or has_moved
+            if self._has_state:
+                self._state.synchronize()
+            if has_moved or self._is_restless:
+                self._is_restless = self._linked.synchronize() or has_moved
         return results
 
     def _call(
