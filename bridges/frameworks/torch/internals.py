@@ -41,7 +41,8 @@ def _owning_edge(y: torch.Tensor) -> GradientEdge:
 
 # In older releases an edge does not keep its graph alive.
 gradient_edge = get_gradient_edge if "ownership_token" in GradientEdge._fields else _owning_edge
-_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+# torch's wrapper of this hands a Python object to gloo's threads, which abort if they drop it during exit.
+_run_backward = getattr(getattr(torch.autograd.Variable, "_execution_engine", None), "run_backward", None)
 _STORAGE, _STORAGE_ADDRESS = torch.Tensor.untyped_storage, attrgetter("_cdata")
 
 
