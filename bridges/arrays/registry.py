@@ -35,7 +35,7 @@ class Framework:
     oldest: str | None = None
 
     def has(self, piece: str) -> bool:
-        return importlib.util.find_spec(f"{self.package}.{piece}") is not None
+        return _exists(f"{self.package}.{piece}")
 
     def load(self, piece: str) -> ModuleType:
         try:
@@ -50,6 +50,11 @@ class Framework:
             for clash in clashes.known_clashes(clashes.installed_versions()):
                 error.add_note(f"bridges: {clash}")
             raise
+
+
+@functools.cache
+def _exists(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
 
 
 @functools.cache

@@ -8,6 +8,7 @@ the host moves to a copy.
 """
 
 import functools
+import time
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from itertools import compress, repeat
@@ -29,6 +30,7 @@ from bridges.models.isolation.locks import ModelLock, with_locks
 _ADDRESS, _VIEW, _LOAN = attrgetter("address"), attrgetter("memory.view"), attrgetter("loan")
 _EARLIER_LOANS, _LAYOUT = attrgetter("memory.earlier_loans"), attrgetter("shape", "dtype", "strides")
 _WRITTEN = "the host writes to its parameters"
+_PAUSE, _MAX_PAUSES = 1e-5, 4
 
 
 class _Loan(np.ndarray[Any, Any]):
@@ -117,6 +119,10 @@ def _are_alive(loans: Iterable[weakref.ref[HostArray]]) -> list[bool]:
     return list(map(is_not, map(call, loans), repeat(None)))
 
 
+def _held_elsewhere(links: Iterable[SharedParameter]) -> list[SharedParameter]:
+    return [link for link in filter(_EARLIER_LOANS, links) if any(_are_alive(_EARLIER_LOANS(link)))]
+
+
 class _Group:
     """Shared parameters of one class of weight, which their framework can read or bind in one call."""
 
@@ -195,7 +201,12 @@ class _Group:
         self.lend(lost, list(map(_ADDRESS, self.links)))
         if not self.is_on_host:
             ordering.settle()
-        held = [link for link in filter(_EARLIER_LOANS, self.links) if any(_are_alive(_EARLIER_LOANS(link)))]
+        held = _held_elsewhere(self.links)
+        for _ in range(_MAX_PAUSES if held else 0):
+            # XLA's threads let go of a call's arguments only just after they have announced its results.
+            time.sleep(_PAUSE)
+            if not (held := _held_elsewhere(held)):
+                break
         for link in held:
             value = Value(link.array, link.host)
             link.move_to(value.to(link.host, value.device, why="another array shares the parameter's memory"))

@@ -1,4 +1,5 @@
 import copy
+import time
 
 import numpy as np
 import pytest
@@ -41,6 +42,17 @@ def test_parameters_are_shared_and_not_copied_at_each_step(name, device):
     is_direct = name.startswith("keras") and BACKEND == "torch"  # torch then raises its own error.
     with pytest.raises(RuntimeError if is_direct else br.BackwardError, match=r"changed since|inplace"):
         y.backward(DY)
+
+
+def test_parameters_stay_put_when_a_thread_of_the_guest_lets_go_of_them_late(monkeypatch):
+    guest = build("flax-nnx")
+    module = br.as_torch(guest.model)
+    addresses = [p.data_ptr() for p in module.parameters()]
+    held = guest.model.parameters()
+    monkeypatch.setattr(time, "sleep", lambda seconds: held.clear())
+    module(X)
+    assert not held
+    assert [p.data_ptr() for p in module.parameters()] == addresses
 
 
 def test_keras_weights_stay_linked_and_a_target_network_stays_put():
