@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 
 import bridges as br
+from bridges.models.tracing.origins import Origin, origin_of
 from tests.native import need
 
 X = np.ones((1, 1), "float32")
@@ -405,3 +406,14 @@ def test_a_closure_that_only_the_framework_holds_is_watched():
     assert model(X).item() == 1
     scale = 5.0
     assert (model(X).item(), model.eager_reason) == (5, None)
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_part_of_the_engine_is_known_outside_site_packages(is_installed, tmp_path, monkeypatch):
+    """`pip install --target` puts a package anywhere, and a user's own module may have the same name."""
+    if is_installed:
+        (tmp_path / "einops-1.0.dist-info").mkdir()
+        (tmp_path / "einops-1.0.dist-info" / "METADATA").write_text("Name: einops\nVersion: 1.0\n")
+    module = types.SimpleNamespace(__file__=str(tmp_path / "einops" / "__init__.py"))
+    monkeypatch.setitem(sys.modules, "einops", module)
+    assert origin_of.__wrapped__("einops", "jax") is (Origin.ENGINE if is_installed else Origin.USER)

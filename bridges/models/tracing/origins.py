@@ -4,6 +4,7 @@ import enum
 import functools
 import sys
 import sysconfig
+from pathlib import Path
 
 from bridges.arrays.registry import all_frameworks
 
@@ -28,6 +29,7 @@ _ENGINE_PARTS = """
     optree packaging six tree treescope typing_extensions wadler_lindig wrapt
 """
 _ENGINE_SERVICES = ("absl", "etils", "google")  # These have flags, logs, files and mutable messages.
+_DISTRIBUTIONS = {"absl": "absl-py", "tree": "dm-tree"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -40,10 +42,9 @@ def origin_of(module: str | None, engine: str) -> Origin:
     if root.startswith("namedtuple_"):  # The methods that Python writes for each named tuple.
         return Origin.PURE
     file = getattr(sys.modules.get(root), "__file__", None)
-    is_installed = file is None or "site-packages" in file or "dist-packages" in file
-    if root in _ENGINE_PARTS.split() and is_installed:
+    if root in _ENGINE_PARTS.split() and _is_installed(root, file):
         return Origin.ENGINE
-    if root in _ENGINE_SERVICES and is_installed:
+    if root in _ENGINE_SERVICES and _is_installed(root, file):
         return Origin.SYSTEM
     if root in sys.stdlib_module_names and (file is None or file.startswith(_STANDARD_LIBRARY)):
         return Origin.PURE if root.lstrip("_") in _PURE.split() else Origin.SYSTEM
@@ -53,6 +54,17 @@ def origin_of(module: str | None, engine: str) -> Origin:
                 return Origin.ENGINE if root.startswith(engine) else Origin.LIBRARY
             return Origin.LIBRARY if framework.has("guest") else Origin.FOREIGN
     return Origin.USER
+
+
+@functools.cache
+def _is_installed(root: str, file: str | None) -> bool:
+    """Tell a package from a module of the user's with the same name, also after `pip install --target`."""
+    if file is None or "site-packages" in file or "dist-packages" in file:
+        return True
+    from importlib.metadata import distributions  # It is slow to import.
+
+    folder = Path(file).parents[Path(file).stem == "__init__"]
+    return any(distributions(name=_DISTRIBUTIONS.get(root, root), path=[str(folder)]))
 
 
 def is_plain_namespace(cls: type) -> bool:
