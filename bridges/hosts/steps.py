@@ -22,6 +22,8 @@ from bridges.hosts.constants import check_unchanged
 from bridges.models.model import Model
 from bridges.models.plans import Key, Layout, Signature
 
+_ONE_ARGUMENT = trees.flatten(((None,), {}))[1]
+
 
 class Batch(NamedTuple):
     """Under `vmap`, the `mapped` arrays of a step have an extra leading axis, and so have all its results."""
@@ -75,6 +77,8 @@ class Arguments(NamedTuple):
 
 def split_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Arguments, list[Array]]:
     """Take the arrays out of a call. An array that has a mask can be given as `Masked`."""
+    if not kwargs and len(args) == 1 and type(args[0]) in trees.leaf_types and arrays_of(args[0]):
+        return Arguments(_ONE_ARGUMENT, [None], [0]), [args[0]]
     leaves, structure = trees.flatten((tuple(args), dict(kwargs)))
     positions = [index for index, leaf in enumerate(leaves) if arrays_of(leaf)]
     arrays = [leaves[position] for position in positions]

@@ -29,9 +29,9 @@ class Call(NamedTuple):
         is_direct: Whether the arrays belong to a host of this framework, whose own autograd follows the call.
         is_pinned: Whether the mode was pinned, by `frozen` or by the option `training`.
         is_borrowed: Whether the inputs may be on memory that the caller goes on writing to.
-        builds: Whether the guest has yet to create its weights, and does so in this call.
-        add_new_weights: If the guest may create parameters, a shim that can differentiate by those calls this
-            once the guest has run. It extends `weights` and `parameters`. Otherwise the call is made again.
+        builds: Whether this is the first call of a guest that creates its weights by running.
+        add_new_weights: If the guest may create parameters, this adds those to `weights` and `parameters` once
+            it has run, and says whether there were any.
         needs_values: Whether even a trial must compute its outputs.
     """
 
@@ -53,7 +53,7 @@ class Call(NamedTuple):
     is_pinned: bool = False
     is_borrowed: bool = False
     builds: bool = False
-    add_new_weights: Callable[[], None] | None = None
+    add_new_weights: Callable[[], bool] | None = None
     needs_values: bool = False
 
     def with_own_inputs(self) -> "Call":

@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.autodiff.weights import Weight
 
@@ -65,6 +66,15 @@ class Outputs(NamedTuple):
     penalty: Array | None = None
     masks: tuple[Array | None, ...] | None = None
 
+    def flatten(self) -> tuple[list[Any], trees.Structure]:
+        """Do what `trees.flatten` does, and several times as fast for one array."""
+        if self.masks is None and self.penalty is None and type(self.y) in trees.leaf_types:
+            return [self.y, None, None], _ONE_OUTPUT
+        return trees.flatten(self)
+
+
+_ONE_OUTPUT = trees.flatten(Outputs(None))[1]
+
 
 def owner_of(model: Any) -> Any:
     """Return the object that has a model's weights: a method counts as the model that it belongs to."""
@@ -80,14 +90,14 @@ class Guest:
         is_immutable: Whether the weights live in the guest, so that the user's object never changes.
         casts_itself: Whether the guest brings about mixed precision itself, in place of the shim.
         builds_by_calling: Whether only a real call creates its weights, so that the user's first call should.
-        has_run: Whether it has had such a call.
+        was_built: Whether it has been built here, so that what it still lacks needs no further building.
         may_gain_weights: Whether a call may create parameters, even after `build`.
         wants_text_as_array: Whether it cannot take a list of strings as a positional argument.
         may_draw: False only if the guest is certain not to draw from any global generator.
     """
 
     time_major = runs_eagerly = is_immutable = casts_itself = may_gain_weights = wants_text_as_array = False
-    builds_by_calling = has_run = False
+    builds_by_calling = was_built = False
     has_mixed_precision = may_draw = True
 
     def __init__(self, model: Any) -> None:

@@ -220,7 +220,7 @@ class Shim(Stage):
         """Execute a call so that its values show in no other."""
         if call.builds:  # Two threads must not both create the weights.
             result = self.locked(lambda: self.execute(call))
-            self.guest.has_run = True
+            self.guest.was_built = True
             return result
         return self.execute(call) if self.isolates else self.in_place(call, self.execute)
 

@@ -125,7 +125,7 @@ class StagePlan:
             result = shim.randomness.call(shim.isolated, call, seed, self.seeds)
         else:
             result = shim.execute(call) if shim.isolates and not builds else shim.isolated(call)
-        if result is None or (add_new_weights and self._has_gained_parameters(parameters)):
+        if result is None:
             return AGAIN
         if run.values:
             carried = list(filter(run.values.__contains__, self.state))
@@ -183,22 +183,22 @@ class StagePlan:
 
     def _can_build_in_call(self, shim: "Shim", run: Pass) -> bool:
         """Tell whether nothing needs the weights before the guest runs. A call of its own would count twice."""
-        has_needs = shim.on_built or shim.pinned_device or run.is_hosted or run.frozen
+        if run.traced is not None and (run.frozen or not run.traced.mutable):
+            return False
+        has_needs = shim.on_built or run.is_pure or run.is_trial or run.batch is not None
         return self.guest.builds_by_calling and not has_needs
-
-    def _has_gained_parameters(self, known: list[Weight]) -> bool:
-        """Whether the call has created parameters that are not `known`, which its pullback would leave out."""
-        weights = self.guest.weights()
-        return weights is not self.weights and sum(w.is_parameter for w in weights.values()) > len(known)
 
     def _add_new_weights(
         self, parameters: list[Weight], wanted: list[Weight], is_wanted: Callable[[Weight], bool]
-    ) -> None:
-        if self._has_gained_parameters(parameters):
-            known = set(parameters)
-            new = [w for w in self.guest.weights().values() if w.is_parameter and w not in known]
-            parameters += new
-            wanted += filter(is_wanted, new)
+    ) -> bool:
+        weights = self.guest.weights()
+        if weights is self.weights or sum(w.is_parameter for w in weights.values()) <= len(parameters):
+            return False
+        known = set(parameters)
+        new = [weight for weight in weights.values() if weight.is_parameter and weight not in known]
+        parameters += new
+        wanted += filter(is_wanted, new)
+        return True
 
     def _narrows(self) -> bool:
         """Whether float64 inputs become float32."""

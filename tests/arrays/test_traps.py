@@ -209,6 +209,7 @@ def test_non_public_shortcuts_are_still_there():
     assert jax_internals.has_started()
     assert (jax_internals.SHARDING, jax_internals.COMMITTED) == ("_sharding", "_committed")
     assert need("bridges.frameworks.torch.internals").from_capsule is not need("torch").from_dlpack
+    assert need("bridges.frameworks.torch.internals").set_grad_enabled is not need("torch").set_grad_enabled
     assert hasattr(torch.autograd, "_profiler_enabled")
     assert hasattr(torch.Tensor, "_values")
     assert hasattr(need("tensorflow").ones(2), "_numpy_internal")

@@ -168,12 +168,23 @@ def test_torch_func():
 
 
 def test_torch_func_runs_a_stage_once_for_its_first_derivative():
-    jnp, calls = need("jax.numpy"), []
+    jax, jnp, calls = need("jax"), need("jax.numpy"), []
     module = br.as_torch(br.wrap(lambda x: calls.append(x) or jnp.sin(x), framework="jax", compile=False))
-    pull = torch.func.vjp(module, X)[1]
-    assert_trees_close(pull(X), (X * X.cos(),))
+    pull, expected = torch.func.vjp(module, X)[1], jax.vjp(jnp.sin, X.numpy())[1]
+    assert_trees_close(pull(X), expected(X.numpy()))
     assert len(calls) == 1
-    assert_trees_close(pull(2 * X), (2 * X * X.cos(),))
+    assert_trees_close(pull(2 * X), expected(2 * X.numpy()))
+
+
+def test_forward_mode_from_the_residuals_of_jax_is_jax_s_own():
+    jax, x, w = need("jax"), data(5_000, 4), data(4, 4, seed=1)
+
+    def function(w, x):
+        return jax.numpy.tanh(jax.numpy.sin(x @ w) @ w)
+
+    module = br.as_torch(br.wrap(function, framework="jax", params=w))
+    found = torch.func.jvp(module, (torch.tensor(x),), (torch.tensor(2 * x),))
+    assert_trees_close(found, jax.jvp(lambda x: function(w, x), (x,), (2 * x,)), atol=1e-4)
 
 
 @pytest.mark.parametrize("kinds", [("keras", "keras"), ("jax", "jax"), ("keras", "jax")])

@@ -1,5 +1,7 @@
 """Several, keyword, nested and non-array inputs and outputs, through a plain function of each framework."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -229,7 +231,7 @@ def test_a_model_that_keeps_its_input_in_inference_does_not_see_it_refilled(kind
 
 
 @pytest.mark.parametrize("kind", ["variable", "attribute", "nnx"])
-def test_building_a_stage_in_torch_does_not_advance_the_stages_before_it(kind):
+def test_building_a_keras_stage_in_torch_does_not_advance_the_stages_before_it(kind):
     torch, head = need("torch"), need("keras").layers.Dense(1, use_bias=False, kernel_initializer="ones")
     module = br.as_torch(br.chain(differencing(kind), head)).eval()
     assert [module(torch.full((4, 16), value))[0, 0].item() for value in (1.0, 3.0)] == [16, 32]
@@ -288,19 +290,68 @@ def counting(kind):
         def __call__(self, x):
             self.calls += 1
             if self.calls == 1:
-                self.weight = tf.Variable(1.0)
+                self.weight = tf.Variable(2.0)
             return x * self.weight * self.calls
 
     return Late() if kind == "tensorflow" else Lazy()
 
 
-@pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize("kind", ["lazy", "by hand", "tensorflow"])
-def test_the_call_that_creates_the_weights_counts_once(kind, trains):
-    model, x = br.wrap(counting(kind)), np.ones(3, "float32")
-    if trains:
-        y, backward = model.forward(x)
-        assert_trees_close((backward(x), model.gradients()), (x, {"weight": np.float32(3)}))
-    else:
+def first_pass_alone(model, x):
+    """Return the output and the gradients of the input and the weight, in the model's own framework."""
+    torch, tf = need("torch"), need("tensorflow")
+    if isinstance(model, torch.nn.Module):
+        y = model(x := torch.tensor(x, requires_grad=True))
+        return y, *torch.autograd.grad(y.sum(), (x, model.weight))
+    with tf.GradientTape() as tape:
+        tape.watch(x := tf.constant(x))
         y = model(x)
-    assert_trees_close((y, model(x)), (x, 2 * x))
+    return y, *tape.gradient(y, (x, model.weight))
+
+
+def by_inference(model, x):
+    return (model(x),)
+
+
+def by_forward(model, x):
+    y, backward = model.forward(x)
+    return y, backward(np.ones_like(y)), *model.gradients().values()
+
+
+def after_moving(model, x):
+    return by_forward(model.to("cpu"), x)
+
+
+def while_frozen(model, x):
+    found = by_forward(br.frozen(model), x)
+    assert not model.gradients()
+    return found
+
+
+def by_apply(model, x):
+    y, _, _, vjp = model.apply((x,))
+    dx, gradients = vjp(np.ones_like(y))
+    return y, dx, gradients["weight"]
+
+
+def in_torch(model, x):
+    torch, module = need("torch"), br.as_torch(model)
+    y = module(x := torch.tensor(x, requires_grad=True))
+    return y, *torch.autograd.grad(y.sum(), (x, *module.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        *itertools.product(
+            ["lazy", "by hand", "tensorflow"],
+            [by_inference, by_forward, after_moving, while_frozen, by_apply],
+        ),
+        ("lazy", in_torch),
+        ("by hand", in_torch),
+    ],
+)
+def test_the_call_that_creates_the_weights_counts_once(kind, call):
+    model, x = br.wrap(counting(kind)), np.array([1, 2, 3], "float32")
+    found, expected = call(model, x), first_pass_alone(counting(kind), x)
+    assert_trees_close(found, expected[: {by_inference: 1, while_frozen: 2}.get(call)])
+    assert_trees_close(model(x), 2 * expected[0])

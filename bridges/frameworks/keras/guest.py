@@ -79,7 +79,7 @@ class KerasGuest(LayerGuest):
                 for layer in unbuilt:
                     if isinstance(layer, keras.layers.RNN) and layer.stateful:
                         layer.reset_state()
-        self._was_built = True
+        self.was_built = True
 
     def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
         return self.call_with({}, inputs, mode)[0]

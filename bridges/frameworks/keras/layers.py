@@ -33,7 +33,6 @@ class LayerGuest(WatchedGuest):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._was_built = False
         self.layers: list[Any] = []
         self.weights()
 
@@ -76,14 +75,14 @@ class LayerGuest(WatchedGuest):
         return super().find_weights()
 
     def is_built(self) -> bool:
-        if not self._was_built:  # A subclass can count as built before the layers in it are.
+        if not self.was_built:  # A subclass can count as built before the layers in it are.
             self.weights()
             # `TextVectorization` never builds its lookup layer, which has no weights anyway.
             lookups = self.library.layers.StringLookup
-            self._was_built = self.owner.built and all(
+            self.was_built = self.owner.built and all(
                 layer.built or self.was_called or isinstance(layer, lookups) for layer in self.layers
             )
-        return self._was_built
+        return self.was_built
 
     @property
     def was_called(self) -> bool:
@@ -94,7 +93,7 @@ class LayerGuest(WatchedGuest):
 
     def build(self, inputs: Inputs) -> None:
         self(inputs, Mode(False))
-        self._was_built = True
+        self.was_built = True
 
     def entry_point(self) -> Callable[..., Any]:
         return self.model.call if self.model is self.owner else self.model  # type: ignore[no-any-return]

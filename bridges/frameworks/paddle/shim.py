@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import paddle
 
-from bridges.arrays import trees
 from bridges.arrays.framework import Array
 from bridges.arrays.memory import HostArray
 from bridges.autodiff.tape import Gradients, Pullback
@@ -236,7 +235,7 @@ class PaddleShim(Shim):
             for index, source in zip(call.tracked, sources):
                 leaves[index] = source.clone()  # A leaf may not be written in place.
             inputs = call.structure.unflatten(leaves)
-            outputs, structure = trees.flatten(Outputs(model(*inputs.args, **inputs.kwargs)))
+            outputs, structure = Outputs(model(*inputs.args, **inputs.kwargs)).flatten()
         if not records:
             return Result(outputs, structure)
         sources += [tensors.get(weight, weight.holder) for weight in call.weights]

@@ -82,11 +82,10 @@ def run(guest: WatchedGuest, call: Call, must_repeat: bool = False) -> Result:
     sources = [leaves[index] for index in call.tracked] + [standins.get(w, w.holder) for w in call.weights]
     held = [w for w in call.parameters if w not in standins] if sources else []
     before = {id(weight.holder): weight.read() for weight in held}
-    tapes = [new_tape() for _ in range(0 if not sources else MAX_TAPES if call.replayable else 1)]
     add_new_weights = call.add_new_weights if call.builds else None
-    if add_new_weights is not None:
-        # Only a tape that watches every variable sees those that the call creates.
-        tapes = [tf.GradientTape(persistent=True)]
+    count = 0 if not (sources or add_new_weights) else MAX_TAPES if call.replayable else 1
+    # Only a tape that watches every variable sees those that the call creates.
+    tapes = [new_tape(watches_all=call.builds) for _ in range(count)]
     known = guest.known_weights
     draws = EagerDraws([*standins.values(), *(w.holder for w in known.values())] if must_repeat else ())
 
@@ -129,7 +128,7 @@ def are_identical(first: Array, second: Array) -> bool:
 
 def flatten(outputs: Outputs) -> tuple[list[Any], trees.Structure]:
     """Flatten a guest's outputs, and read the variables among them."""
-    leaves, structure = trees.flatten(outputs)
+    leaves, structure = outputs.flatten()
     return [tf.convert_to_tensor(y) if _is_variable(y) else y for y in leaves], structure
 
 
@@ -137,8 +136,8 @@ def _is_variable(leaf: object) -> bool:
     return not isinstance(leaf, tf.Tensor) and hasattr(leaf, "assign") and hasattr(leaf, "trainable")
 
 
-def new_tape() -> tf.GradientTape:
-    return tf.GradientTape(persistent=True, watch_accessed_variables=False)
+def new_tape(watches_all: bool = False) -> tf.GradientTape:
+    return tf.GradientTape(persistent=True, watch_accessed_variables=watches_all)
 
 
 @contextmanager

@@ -53,7 +53,7 @@ class ModuleGuest(WatchedGuest):
         model = _as_method(model)
         super().__init__(model)
         self.function = _callable_of(model)
-        self.has_run = not isinstance(self.owner, tf.Module)
+        self.was_built = not isinstance(self.owner, tf.Module)
 
     def is_part(self, node: Any) -> bool:
         return isinstance(node, internals.trackable_type()) or bool(
@@ -76,12 +76,12 @@ class ModuleGuest(WatchedGuest):
         return found
 
     def is_built(self) -> bool:
-        return self.has_run or bool(self.weights())
+        return self.was_built or bool(self.weights())
 
     def build(self, inputs: Inputs) -> None:
         """Only a call shows whether a module makes variables. If it makes none, that call leaves no trace."""
         Watcher(self, "tensorflow", (), threading.RLock()).rehearse(lambda: self(inputs, Mode(False)))
-        self.has_run = True
+        self.was_built = True
 
     def entry_point(self) -> Callable[..., Any]:
         is_object = isinstance(self.function, internals.trackable_type())

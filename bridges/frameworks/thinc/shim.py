@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import thinc.api
 
-from bridges.arrays import trees
 from bridges.arrays.devices import choose_device, gpu_index, is_gpu
 from bridges.arrays.framework import Array, Arrays
 from bridges.arrays.memory import HostArray
@@ -56,7 +55,6 @@ class ThincGuest(Guest):
             raise NotAModelError(
                 "this Thinc model wraps another framework's. Wrap that one itself, and chain them"
             )
-        self._was_built = False
         self._weights: dict[str, Weight] = {}
         self.weights()
 
@@ -77,14 +75,14 @@ class ThincGuest(Guest):
 
     def is_built(self) -> bool:
         nodes = self.model.walk()
-        self._was_built = self._was_built or all(
+        self.was_built = self.was_built or all(
             node.has_param(name) for node in nodes for name in node.param_names
         )
-        return self._was_built
+        return self.was_built
 
     def build(self, inputs: Inputs) -> None:
         self.model.initialize(X=_only_argument(inputs))
-        self._was_built = True
+        self.was_built = True
 
     def entry_point(self) -> Callable[..., Any]:
         return lambda X: None
@@ -180,7 +178,7 @@ class ThincShim(Shim):
         model, nodes = self.guest.replica(call.values) if records or call.values else (self.guest.model, {})
         with undoing_writes([node.attrs for node in model.walk()]) if call.is_trial else nullcontext():
             y, backprop = model(_only_argument(call.structure.unflatten(leaves)), call.mode.training)
-        result = Result(*trees.flatten(Outputs(y)))
+        result = Result(*Outputs(y).flatten())
         if not records:
             return result
         return result._replace(pullback=ThincPullback(self.arrays, backprop, call, result, nodes))

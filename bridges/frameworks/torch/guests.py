@@ -129,13 +129,13 @@ class ModuleGuest(Guest):
         return bool(self.owner.training)
 
     def is_built(self) -> bool:
-        return self.has_run or not self._has_lazy
+        return self.was_built or not self._has_lazy
 
     def build(self, inputs: Inputs) -> None:
         inputs = trees.map_leaves(lambda x: x.clone() if torch.is_tensor(x) else x, inputs)
         with torch.no_grad():
             self(inputs, Mode(False))
-        self.has_run = True
+        self.was_built = True
 
     def __call__(self, inputs: Inputs, mode: Mode) -> Outputs:
         """Call the module in a mode, on its own weights, under whatever autograd or tracer is on."""

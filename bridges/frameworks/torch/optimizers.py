@@ -57,7 +57,9 @@ class TorchUpdater(Updater):
         params = list(map(_holder, self.weights))
         slots = [[state.slots[name].read() for state in states] for name in rule.slots]
         if isinstance(rule, AdamRule):
-            return functools.partial(_adam, rule, params, slots)
+            with torch.inference_mode(False):
+                count = torch.zeros((), dtype=torch.float32, device=params[0].device)
+            return functools.partial(_adam, rule, params, slots, count)
         return functools.partial(_sgd, rule, params, slots)
 
     def norm(self, gradients: Tensors) -> float:
@@ -75,7 +77,13 @@ class TorchUpdater(Updater):
 
 
 def _adam(
-    rule: AdamRule, params: Tensors, slots: list[Tensors], gradients: Tensors, lr: float, step: int
+    rule: AdamRule,
+    params: Tensors,
+    slots: list[Tensors],
+    count: Tensor,
+    gradients: Tensors,
+    lr: float,
+    step: int,
 ) -> None:
     fused = _can_fuse(params, gradients, slots[0])
     (beta1, beta2), decoupled = rule.betas, bool(rule.decoupled_decay)
@@ -88,13 +96,13 @@ def _adam(
         "amsgrad": rule.amsgrad,
     }
     options |= {"weight_decay": rule.weight_decay or rule.decoupled_decay, "maximize": rule.maximize}
-    count = torch.full((), step, dtype=torch.float32, device=params[0].device if fused else "cpu")
     if fused and (kernel := internals.fused_adam[decoupled]):
-        kernel(*tensors, [count] * len(params), **options)
+        kernel(*tensors, [count.fill_(step)] * len(params), **options)
     else:
         options |= {"has_complex": params[0].is_complex(), "decoupled_weight_decay": decoupled}
+        counts = [torch.full_like(count, step - 1, device=count.device if fused else "cpu") for _ in params]
         with torch.no_grad():
-            adam(*tensors, [count - 1 for _ in params], fused=fused, foreach=False, **options)
+            adam(*tensors, counts, fused=fused, foreach=False, **options)
     torch.autograd.graph.increment_version(params)
 
 

@@ -5,15 +5,16 @@ import re
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from bridges.arrays import trees
 from bridges.arrays.memory import HostArray
 from bridges.errors import UnsupportedOperationError
+from bridges.frameworks.torch import internals
 from bridges.frameworks.torch.arrays import ARRAYS
 from bridges.frameworks.torch.batching import Runner, Tensors, run_batched
 from bridges.frameworks.torch.guests import ModuleGuest
@@ -102,11 +103,11 @@ class PyTorchShim(Shim):
 
     def _execute_replica(
         self, guest: ModuleGuest, call: Call, flags: tuple[bool, ...], needs_leaves: bool, waking: list[int]
-    ) -> Result:
+    ) -> Result | None:
         def runner(inputs: Inputs, tensors: Tensors) -> tuple[Outputs, Tensors]:
             return call_replica(guest, call, inputs, flags, tensors, waking)
 
-        def work() -> Result:
+        def work() -> Result | None:
             return self._run(call, None, runner, needs_leaves)
 
         if not call.is_trial:
@@ -125,7 +126,7 @@ class PyTorchShim(Shim):
                     vars(rnn).update(training=True, dropout=0.0)
                 return undo.pop_all().close
 
-        def work(call: Call) -> Result:
+        def work(call: Call) -> Result | None:
             run = functools.partial(self._run, call, guest.owner, None)
             return try_out(run, guest.owner, (), False) if call.is_trial else run()
 
@@ -150,18 +151,22 @@ class PyTorchShim(Shim):
         is_abstract = type(guest) is Guest and not call.needs_values
         return try_out(work, guest.model, (), is_abstract) if call.is_trial else work()
 
-    def _run(self, call: Call, root: Any, runner: Runner | None, needs_leaves: bool = False) -> Result:
+    def _run(self, call: Call, root: Any, runner: Runner | None, needs_leaves: bool = False) -> Result | None:
         """Call a module's `root`, or else the `runner`, under torch's autograd."""
         guest: Any = self.guest
-        records = bool(call.tracked or call.weights or (call.builds and call.add_new_weights))
+        may_be_first = call.add_new_weights is not None and (call.builds or not call.parameters)
+        records = bool(call.tracked or call.weights or may_be_first)
         with_graph = torch.is_grad_enabled() if call.is_direct else records or self._differentiates
         if with_graph and torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
                 leaves = [x.clone() if torch.is_tensor(x) and x.is_inference() else x for x in call.leaves]
                 return self._run(call._replace(leaves=leaves), root, runner, needs_leaves)
         if with_graph != torch.is_grad_enabled():
-            with torch.set_grad_enabled(with_graph):
+            try:
+                internals.set_grad_enabled(with_graph)
                 return self._run(call, root, runner, needs_leaves)
+            finally:
+                internals.set_grad_enabled(not with_graph)
         precision = call.mode.precision
         if precision is not None and not guest.casts_itself:
             with torch.autocast(call.device.partition(":")[0], getattr(torch, precision)):
@@ -177,35 +182,35 @@ class PyTorchShim(Shim):
                 leaves[index] = writable(x) if call.writes else x
                 sources += [x] if index in call.tracked else []
         if runner is None:
-            outputs, structure = trees.flatten(guest.call_on(root, call.structure.unflatten(leaves)))
-            if records and call.add_new_weights is not None:
-                call.add_new_weights()
-            sources += map(_HOLDER, call.weights)
-            parameters = list(map(_HOLDER, call.parameters))
+            outputs, structure = guest.call_on(root, call.structure.unflatten(leaves)).flatten()
+            tensors = {}
         else:
             tensors = self._isolation.tensors_for(call, call.parameters if needs_leaves else ())
             before = [] if call.is_direct or call.is_trial else versions(tensors.values())
             if call.batch is None:
                 returned, state = runner(call.structure.unflatten(leaves), tensors)
-                outputs, structure = trees.flatten(returned)
+                outputs, structure = returned.flatten()
             else:
                 outputs, structure, state = run_batched(runner, call, leaves, tensors)
             if before:
                 self._isolation.after_call(call, tensors, before)
             call.values.update(zip(state, map(torch.Tensor.detach, state.values())))
-            sources += map(tensors.get, call.weights, map(_HOLDER, call.weights))
-            parameters = [weight.holder for weight in call.parameters if weight not in call.values]
         if call.is_direct:
             return Result(outputs, structure)
+        is_module = isinstance(guest, ModuleGuest)
+        has_gained = call.add_new_weights is not None and call.add_new_weights()
+        if has_gained and not (records and is_module and call.batch is None):
+            return None  # This run has no graph that leads to the new parameters.
 
         pullback = None
         if records:
-            is_module = isinstance(guest, ModuleGuest)
+            sources += map(tensors.get, call.weights, map(_HOLDER, call.weights))
+            own = filterfalse(call.values.__contains__, call.parameters)
             is_frozen = not needs_leaves and len(call.weights) < sum(map(_REQUIRES_GRAD, call.parameters))
             reaches_further = is_frozen or self._differentiates or not call.parameters
             is_stock = is_module and guest.is_stock
             pullback = TorchPullback(
-                outputs, sources, len(call.tracked), parameters, is_stock, reaches_further
+                outputs, sources, len(call.tracked), list(map(_HOLDER, own)), is_stock, reaches_further
             )
         for index, y in enumerate(outputs):
             if isinstance(y, torch.Tensor):

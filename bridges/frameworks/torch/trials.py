@@ -23,7 +23,9 @@ class _KnownShapes(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def try_out(work: Callable[[], Result], model: Any, spared: Iterable[Any], is_abstract: bool) -> Result:
+def try_out(
+    work: Callable[[], Result | None], model: Any, spared: Iterable[Any], is_abstract: bool
+) -> Result | None:
     """Call `work` on fake tensors if that is possible, and else on the real ones, and undo its writes.
 
     Args:
@@ -37,7 +39,7 @@ def try_out(work: Callable[[], Result], model: Any, spared: Iterable[Any], is_ab
         try:
             with undoing_writes(roots, _is_module, spared), internals.fake_tensors(), _KnownShapes():
                 result = work()
-            return result._replace(leaves=list(map(_real, result.leaves)))
+            return result and result._replace(leaves=list(map(_real, result.leaves)))
         except Exception:  # Code fails on fake tensors in every way. A real fault comes again below.
             pass
     with undoing_writes(roots, _is_module, spared):

@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, repeat
 from operator import is_not
 from typing import Any, TypeVar
 
@@ -194,7 +194,9 @@ def view_of(tree: ModuleTree, flags: tuple[bool, ...]) -> list[Any]:
     # A `forward` that calls `train` on a part must not decide the mode of later calls.
     if views is None or tuple(map(IS_TRAINING, views)) != flags:
         children = tree.library.children
-        views = [object.__new__(_view_class(type(module), children)) for module in tree.modules]  # type: ignore[arg-type]
+        classes: list[Any] = list(map(type, tree.modules))
+        are_parents = [bool(vars(module)[children]) for module in tree.modules]
+        views = list(map(object.__new__, map(_view_class, classes, repeat(children), are_parents)))
         twins = dict(zip(tree.index, views))
         for view, module, flag in zip(views, tree.modules, flags):
             table = {name: twins.get(id(child)) for name, child in vars(module)[children].items()}
@@ -232,7 +234,7 @@ class _Unregistered:
 
 
 @functools.lru_cache(1024)
-def _view_class(cls: Any, children: str) -> type:
+def _view_class(cls: Any, children: str, has_children: bool) -> type:
     """Return a subclass whose flag and children are slots, which take precedence over the shared `__dict__`."""
     inherited: Callable[[Any, str], Any] = cls.__getattr__
 
@@ -245,7 +247,7 @@ def _view_class(cls: Any, children: str) -> type:
         "__slots__": ("training", children, "_viewed"),
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,
-        "__getattr__": find,
+        "__getattr__": find if has_children else inherited,
         # Code that files modules by class or by identity takes a view for its module.
         "__class__": property(lambda view: cls),
         "__hash__": lambda view: hash(view._viewed),

@@ -217,7 +217,8 @@ class Snapshot:
     def _read(self, dicts: list[dict[Any, Any]]) -> tuple[bytes, tuple[object, ...]]:
         found = gc.get_referents(*self._holders)
         found += chain.from_iterable(map(dict.keys, dicts))
-        found += map(dict.get, self._namespaces, self._names, repeat(MISSING))
+        if self._names:
+            found += map(dict.get, self._namespaces, self._names, repeat(MISSING))
         # A tuple is a row of addresses, and comparing those at once is ten times as fast as `is` on each.
         objects = tuple(found)
         size = len(objects) * tuple.__itemsize__
