@@ -13,7 +13,7 @@ from bridges.autodiff.cotangents import OMITTED, seed_for, seeds_for
 from bridges.autodiff.stages import Watcher
 from bridges.autodiff.tape import Tape
 from bridges.autodiff.values import Slot, Value, slot_of, to_host
-from bridges.autodiff.weights import Weight
+from bridges.autodiff.weights import Weight, by_class
 from bridges.errors import BackwardError
 
 _accumulating = threading.RLock()  # Passes that finish on two threads must both count.
@@ -58,14 +58,17 @@ class Derivative:
                 "this backward has already run. Call forward again, or add up the gradients and pass the sum"
             )
         dx, walk = self._walk(dy, 1.0, inputs, retain=False, stores=True)
+        earlier = []
         with _accumulating:
             for weight, gradient in walk.by_weight.items():
                 if weight.gradient is not None:
-                    weight.gradient = weight.gradient + gradient
+                    earlier.append(weight)
                 elif weight.arrays.mutable:
                     weight.gradient = weight.own(gradient, walk.is_fresh)
                 else:
                     weight.gradient = gradient
+            for weights in by_class(earlier) if earlier else ():
+                weights[0].add_gradients(weights, list(map(walk.by_weight.__getitem__, weights)))
         return dx
 
     def vjp(

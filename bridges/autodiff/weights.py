@@ -118,6 +118,12 @@ class Weight:
             raise
         return previous
 
+    @classmethod
+    def add_gradients(cls, weights: list[Any], gradients: list[Array]) -> None:
+        """Add to the gradients that several weights of this class have. The old arrays stay as they are."""
+        for weight, gradient in zip(weights, gradients):
+            weight.gradient = weight.gradient + gradient
+
     def densify(self, gradient: Array) -> Array:
         return gradient
 
@@ -233,7 +239,7 @@ class bound:
 
 
 def by_class(weights: Iterable[Weight]) -> Iterable[list[Weight]]:
-    """Split weights into the groups that one `Weight.exchange` can take."""
+    """Split weights into the groups that one call of a class method can take."""
     groups: dict[type, list[Weight]] = {}
     for weight in weights:
         groups.setdefault(type(weight), []).append(weight)

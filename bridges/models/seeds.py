@@ -1,6 +1,7 @@
 """`seed`, and the generators that live inside models."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
@@ -31,12 +32,15 @@ def source() -> "np.random.Generator":
 
 def draw_states(weights: Iterable[Weight], random: "np.random.Generator") -> dict[Weight, object]:
     """Return new values for the generator states among `weights`."""
+    seeds = [weight for weight in weights if weight.is_seed]
+    shapes = [weight.shape for weight in seeds]
+    ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
+    numbers = random.integers(2**30, size=ends[-1])  # Each draw takes long, however few numbers it gives.
     return {
         weight: from_host(
-            random.integers(2**30, size=weight.shape).astype(weight.dtype), weight.arrays, weight.device
+            numbers[start:end].reshape(shape).astype(weight.dtype), weight.arrays, weight.device
         )
-        for weight in weights
-        if weight.is_seed
+        for weight, shape, start, end in zip(seeds, shapes, ends, ends[1:])
     }
 
 

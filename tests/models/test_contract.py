@@ -52,7 +52,10 @@ def test_passes_overlap_and_their_gradients_add_up(name, device):
     for index in (1, 2, 0):
         assert_trees_close((passes[index][0], passes[index][1](batches[index][1])), expected[index][:2])
     total = {key: sum(gradients[key] for _, _, gradients in expected) for key in expected[0][2]}
-    assert_trees_close(guest.model.gradients(), total)
+    held = guest.model.gradients()
+    assert_trees_close(held, total)
+    br.SGD(guest.model).step()
+    assert_trees_close(held, total)
 
 
 @pytest.mark.parametrize("name", NOISY)

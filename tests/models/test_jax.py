@@ -292,6 +292,14 @@ def test_jax_still_knows_the_option_that_turns_command_buffers_off():
     assert_trees_close(jax.jit(lambda x: 2 * x, compiler_options=GPU_OPTIONS)(X), 2 * X)
 
 
+def test_a_random_key_still_has_the_private_attribute_that_we_read():
+    from bridges.frameworks.jax import internals
+
+    key = jax.random.key(7)
+    assert internals.has_value_in(key, "_base_array")
+    assert_trees_close(internals.key_data(key), jax.random.key_data(key))
+
+
 def test_nnx_still_has_the_private_attributes_that_we_read():
     from bridges.frameworks.jax import internals
 

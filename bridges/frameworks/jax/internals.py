@@ -63,11 +63,16 @@ def has_started() -> bool:
 
 
 def has_value_in(variable: object, name: str) -> bool:
-    """Whether an NNX or Keras variable still keeps its array in the private attribute `name`.
+    """Whether a variable or a random key still keeps its array in the private attribute `name`.
 
     Reading it there needs no Python call, where the public way needs several for each weight at each call.
     """
     return isinstance(getattr(variable, name, None), jax.Array)
+
+
+def key_data(key: jax.Array) -> jax.Array:
+    """Return the integers of a random key. The public function takes ten times as long."""
+    return key._base_array if has_value_in(key, "_base_array") else jax.random.key_data(key)  # type: ignore[attr-defined,no-any-return]
 
 
 def nnx_value(variable: Any) -> Any:

@@ -1,6 +1,7 @@
 """JAX's arrays as weights. They are immutable, so a weight is whatever holds the current one."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -14,6 +15,9 @@ from bridges.frameworks.jax import internals
 from bridges.frameworks.jax.arrays import ARRAYS
 from bridges.frameworks.keras.switches import SwitchedWeight
 
+_GRADIENT, _SHARDING = attrgetter("gradient"), attrgetter(internals.SHARDING)
+_sums = jax.jit(functools.partial(jax.tree.map, jax.numpy.add))
+
 
 def is_key(array: Any) -> bool:
     return bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))
@@ -21,7 +25,7 @@ def is_key(array: Any) -> bool:
 
 def as_data(array: Array) -> Array:
     """Return a random key as its integers, which can be converted and saved. Other arrays stay as they are."""
-    return array if isinstance(array.dtype, np.dtype) else jax.random.key_data(array)
+    return array if isinstance(array.dtype, np.dtype) else internals.key_data(array)
 
 
 def like(data: Array, original: Array) -> Array:
@@ -50,6 +54,13 @@ class JaxWeight(Weight):
     def dense_gradient(self) -> Array:
         self.private_gradient = tuple
         return self.gradient
+
+    @classmethod
+    def add_gradients(cls, weights: list[Any], gradients: list[Array]) -> None:
+        if len(set(map(_SHARDING, gradients))) > 1:  # `jit` refuses arrays on two devices.
+            return super().add_gradients(weights, gradients)
+        for weight, total in zip(weights, _sums(list(map(_GRADIENT, weights)), gradients)):
+            weight.private_gradient, weight.gradient = weakref.ref(total), total
 
     def connect(self, get: Callable[[], Array], put: Callable[[Array], None]) -> None:
         self.stored, self._put = get, put

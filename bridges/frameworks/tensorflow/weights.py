@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from operator import attrgetter
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +15,8 @@ from bridges.frameworks.tensorflow.arrays import ARRAYS, device_of
 from bridges.frameworks.tensorflow.functions import Graph, spec_of
 from bridges.models.tracing.traces import remembered
 
+_GRADIENT = attrgetter("gradient")
+
 
 class TensorFlowWeight(SwitchedWeight):
     """A read shares the variable's buffer. While it is held, TensorFlow writes to a new one."""
@@ -24,6 +27,7 @@ class TensorFlowWeight(SwitchedWeight):
         super().__init__(holder, holder.trainable)
         self._reads: dict[tuple[Weight, ...], Graph] = {}
         self._exchanges: dict[tuple[Weight, ...], Graph] = {}  # The key is the rest of the group.
+        self._sums: dict[tuple[Weight, ...], Graph] = {}
 
     @functools.cached_property
     def placement(self) -> Hashable:
@@ -65,6 +69,12 @@ class TensorFlowWeight(SwitchedWeight):
         graph = remembered(weights[0]._exchanges, tuple(weights[1:]), lambda: _exchange_graph(weights))
         return list(graph(arrays))
 
+    @classmethod
+    def add_gradients(cls, weights: list[Any], gradients: list[Array]) -> None:
+        graph = remembered(weights[0]._sums, tuple(weights[1:]), lambda: _sum_graph(weights))
+        for weight, total in zip(weights, graph([*map(_GRADIENT, weights), *gradients])):
+            weight.gradient = total
+
 
 def _is_one_plain_variable(weights: list[Any]) -> bool:
     """A mirror gives a new copy at each eager read, which a host would take for a move. A graph sees its buffer."""
@@ -93,6 +103,11 @@ def _exchange_graph(weights: list[Weight]) -> Graph:
         return previous
 
     return Graph(exchange, map(spec_of, variables), only_moves=True)
+
+
+def _sum_graph(weights: list[Weight]) -> Graph:
+    specs = [spec_of(weight.holder) for weight in weights]
+    return Graph(lambda *terms: list(map(tf.add, terms, terms[len(specs) :])), 2 * specs, may_fail=False)
 
 
 def weight_for_variable(variable: Any) -> Weight:
