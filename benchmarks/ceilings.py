@@ -3,53 +3,17 @@
 from functools import partial
 
 import keras
-import tensorflow as tf
-import torch
 
-from benchmarks import hosts, training
+from benchmarks import glue, hosts, training
 from benchmarks.features import fitting
 from benchmarks.measure import Case
-from benchmarks.networks import batch, keras_mlp, torch_mlp
+from benchmarks.networks import batch, jax_params, keras_mlp, torch_mlp
+from benchmarks.steps import jax_gradients, torch_gradients
 
-
-def from_torch(x):
-    return tf.experimental.dlpack.from_dlpack(x.detach().contiguous().__dlpack__())
-
-
-class BareLayer(keras.Layer):
-    """Runs a torch module on Keras's own variables. It keeps one pass, and the module never sees the training."""
-
-    def __init__(self, module):
-        super().__init__()
-        self.names, self.call_module = list(module.state_dict()), partial(torch.func.functional_call, module)
-        self.values = [keras.Variable(value.numpy()) for value in module.state_dict().values()]
-
-    def compute_output_shape(self, shape):
-        return shape
-
-    def call(self, x):
-        kept = []
-
-        def forward(x, *values):
-            sources = [torch.from_dlpack(value).requires_grad_() for value in values]
-            kept[:] = self.call_module(dict(zip(self.names, sources)), torch.from_dlpack(x)), sources
-            return from_torch(kept[0])
-
-        def backward(dy):
-            gradients = torch.autograd.grad(*kept, torch.from_dlpack(dy))
-            kept.clear()
-            return list(map(from_torch, gradients))
-
-        @tf.custom_gradient
-        def through_torch(*values):
-            def gradient(dy):
-                found = tf.py_function(backward, [dy], [tf.float32] * len(values))
-                return [tf.ensure_shape(each, value.shape) for each, value in zip(found, values)]
-
-            y = tf.py_function(forward, list(map(tf.stop_gradient, (x, *values))), tf.float32)
-            return tf.ensure_shape(y, x.shape), gradient
-
-        return through_torch(*map(tf.convert_to_tensor, self.values))
+BARE = {
+    "JAX": lambda size, x: torch_gradients(glue.BareJaxMlp(jax_params(size)), x),
+    "torch": lambda size, x: jax_gradients(*glue.bare_torch_in_jax(torch_mlp(size)), x),
+}
 
 
 def cases():
@@ -61,11 +25,12 @@ def cases():
             )
     for guest, host, peer, theirs, targets in hosts.PEERS:
         for size in targets:
-            sides = (partial(side, size, batch(size)) for side in (hosts.NATIVE[guest], theirs))
-            yield Case(f"native {guest}, not in {host}, {size}", peer, *sides)
+            work = f"bare glue for {guest} in {host}" if guest in BARE else f"native {guest}, not in {host}"
+            sides = (partial(side, size, batch(size)) for side in ((hosts.NATIVE | BARE)[guest], theirs))
+            yield Case(f"{work}, {size}", peer, *sides)
     yield Case(
         "16 batches of fit, bare callbacks to torch, medium",
         "all Keras",
-        lambda: fitting(BareLayer(torch_mlp("medium")), batch("medium")),
+        lambda: fitting(glue.BareLayer(torch_mlp("medium")), batch("medium")),
         lambda: fitting(keras_mlp("medium", keras), batch("medium")),
     )

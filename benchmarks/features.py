@@ -150,7 +150,37 @@ def optimizer_option_case(guest, **options):
     return Case(f"{guest} with {', '.join(options)}, medium", "ours, without", partial(step, **options), step)
 
 
+def accumulation_case(guest):
+    def passes(accumulates):
+        model, x = br.wrap(GUESTS[guest]("medium")), batch("medium")
+
+        def work():
+            y, backward = model.forward(x)
+            if not accumulates:
+                model.zero_grad()
+            return backward(y)
+
+        return work
+
+    return Case(
+        f"{guest} adding up gradients, medium", "ours, without", partial(passes, True), partial(passes, False)
+    )
+
+
+def step_in_torch_case(guest):
+    """torch's optimizer leaves its threads spinning while the guest computes."""
+    x = batch("medium")
+    return Case(
+        f"{guest} in torch with torch's Adam, medium",
+        "ours, wrapped",
+        lambda: torch_step(br.as_torch(GUESTS[guest]("medium")), torch.tensor(x)),
+        lambda: wrapped_step(GUESTS[guest]("medium"), x),
+    )
+
+
 def optimizers():
+    yield from map(accumulation_case, GUESTS)
+    yield from map(step_in_torch_case, ("Keras", "JAX"))
     yield optimizer_case("SGD", momentum=0.9)
     yield optimizer_case("AdamW")
     yield optimizer_case("Adam", amsgrad=True)
