@@ -107,7 +107,7 @@ class Remembered(Step):
 
     def __post_init__(self) -> None:
         self.model, self.training = self.parent.model, self.parent.training
-        self._passes: list[Derivative | None] = []
+        self._pass: Derivative | None = None
 
     def needs_axis(self, mapped: Flags) -> Flags:
         return self.parent.needs_axis(mapped)
@@ -115,11 +115,11 @@ class Remembered(Step):
     def evaluate(self, arrays: Sequence[Any], wanted: Flags, batch: Batch | None = None) -> Evaluated:
         if batch is None and not any(wanted):
             evaluated = self.parent.evaluate(arrays, self.expected)
-            self._passes = [evaluated.derivative]
+            self._pass = evaluated.derivative
             return evaluated._replace(derivative=None)
-        passes, self._passes = self._passes, []
-        if passes and batch is None and all(compress(self.expected, wanted)):
-            return Evaluated([], passes.pop())  # Only a derivative asks again, and it reads no results.
+        kept, self._pass = self._pass, None
+        if kept is not None and batch is None and all(compress(self.expected, wanted)):
+            return Evaluated([], kept)  # Only a derivative asks again, and it reads no results.
         return self.parent.evaluate(arrays, wanted, batch)
 
 
