@@ -355,3 +355,11 @@ def test_the_call_that_creates_the_weights_counts_once(kind, call):
     found, expected = call(model, x), first_pass_alone(counting(kind), x)
     assert_trees_close(found, expected[: {by_inference: 1, while_frozen: 2}.get(call)])
     assert_trees_close(model(x), 2 * expected[0])
+
+
+def test_a_module_that_creates_its_weights_counts_once_on_integer_inputs():
+    model, alone, x = br.wrap(counting("by hand")), counting("by hand"), np.array([1, 2, 3])
+    y, backward = model.forward(x)
+    backward(np.ones_like(y))
+    (expected := alone(br.to_torch(x))).sum().backward()
+    assert_trees_close((y, model.gradients()), (expected, {"weight": alone.weight.grad}))

@@ -71,7 +71,7 @@ def has_value_in(variable: object, name: str) -> bool:
 
 
 def key_data(key: jax.Array) -> jax.Array:
-    """Return the integers of a random key. The public function takes ten times as long."""
+    """Return the integers of a random key. The public function takes eighty times as long."""
     return key._base_array if has_value_in(key, "_base_array") else jax.random.key_data(key)  # type: ignore[attr-defined]
 
 

@@ -27,7 +27,7 @@ class TensorFlowWeight(SwitchedWeight):
         super().__init__(holder, holder.trainable)
         self._reads: dict[tuple[Weight, ...], Graph] = {}
         self._exchanges: dict[tuple[Weight, ...], Graph] = {}  # The key is the rest of the group.
-        self._sums: dict[tuple[Weight, ...], Graph] = {}
+        self._sums: dict[tuple[Weight, ...], Graph | None] = {}
 
     @functools.cached_property
     def placement(self) -> Hashable:
@@ -71,7 +71,11 @@ class TensorFlowWeight(SwitchedWeight):
 
     @classmethod
     def add_gradients(cls, weights: list[Any], gradients: list[Array]) -> None:
-        graph = remembered(weights[0]._sums, tuple(weights[1:]), lambda: _sum_graph(weights))
+        sums, rest = weights[0]._sums, tuple(weights[1:])
+        if rest not in sums:  # A model that uses other weights in each pass is not worth a trace.
+            remembered(sums, rest, lambda: None)
+            return super().add_gradients(weights, gradients)
+        graph = sums[rest] = sums[rest] or _sum_graph(weights)
         for weight, total in zip(weights, graph([*map(_GRADIENT, weights), *gradients])):
             weight.gradient = total
 

@@ -16,7 +16,7 @@ from bridges.frameworks.nonpublic import find, require, required_function
 from_capsule: Callable[[Any], torch.Tensor] = getattr(
     torch._C, "_from_dlpack", torch.utils.dlpack.from_dlpack
 )
-# The public route makes a context manager, which takes ten times as long.
+# The public route makes a context manager, which takes three times as long.
 set_grad_enabled: Callable[[bool], object] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
 

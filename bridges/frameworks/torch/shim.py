@@ -154,6 +154,7 @@ class PyTorchShim(Shim):
     def _run(self, call: Call, root: Any, runner: Runner | None, needs_leaves: bool = False) -> Result | None:
         """Call a module's `root`, or else the `runner`, under torch's autograd."""
         guest: Any = self.guest
+        # A module that has no parameters yet may be about to create them.
         may_be_first = call.add_new_weights is not None and (call.builds or not call.parameters)
         records = bool(call.tracked or call.weights or may_be_first)
         with_graph = torch.is_grad_enabled() if call.is_direct else records or self._differentiates
@@ -203,7 +204,7 @@ class PyTorchShim(Shim):
             return None  # This run has no graph that leads to the new parameters.
 
         pullback = None
-        if records:
+        if call.tracked or call.weights:
             sources += map(tensors.get, call.weights, map(_HOLDER, call.weights))
             own = filterfalse(call.values.__contains__, call.parameters)
             is_frozen = not needs_leaves and len(call.weights) < sum(map(_REQUIRES_GRAD, call.parameters))
