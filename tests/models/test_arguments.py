@@ -314,7 +314,9 @@ def by_inference(model, x):
 
 def by_forward(model, x):
     y, backward = model.forward(x)
-    return y, backward(np.ones_like(y)), *model.gradients().values()
+    dx, gradients = backward(np.ones_like(y)), model.gradients()
+    assert gradients.keys() <= {"weight"}
+    return y, dx, *gradients.values()
 
 
 def after_moving(model, x):

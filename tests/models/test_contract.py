@@ -58,6 +58,18 @@ def test_passes_overlap_and_their_gradients_add_up(name, device):
     assert_trees_close(held, total)
 
 
+@pytest.mark.parametrize("name", ["jax-function", "flax-nnx", "keras-sequential"])
+def test_a_step_applies_added_gradients_that_nobody_has_read(name):
+    """JAX then writes the new parameters over the sums."""
+    guest, x = build(name), data(6, 4)
+    before, gradients = snapshot(guest.model.parameters()), guest.expected(x, DY)[2]
+    for _ in range(3):
+        guest.model.forward(x)[1](DY)
+    br.SGD(guest.model, lr=0.1).step()
+    expected = {key: value - 0.3 * br.to_numpy(gradients[key]) for key, value in before.items()}
+    assert_trees_close(guest.model.parameters(), expected)
+
+
 @pytest.mark.parametrize("name", NOISY)
 def test_backward_has_the_dropout_mask_of_its_own_pass(name, device):
     model = build(name, noisy=True, device=device).model
